@@ -1,0 +1,81 @@
+// What every kernel shares: element types, limits, errors, and the form of an entry point.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <sstream>
+#include <stdexcept>
+
+#ifdef __CUDACC__
+#define MOE_INLINE __host__ __device__ __forceinline__
+#define MOE_UNROLL _Pragma("unroll")
+#else
+#define MOE_INLINE inline __attribute__((always_inline))
+#define MOE_UNROLL _Pragma("GCC unroll 16")
+#endif
+
+namespace moe {
+
+inline constexpr int64_t kMaxExperts = 4096;
+inline constexpr int64_t kMaxRows = (int64_t{1} << 30) - 1;  // also of slots; Hopper's ragged tensor maps set this
+inline constexpr int64_t kMaxWidth = int64_t{1} << 20;
+
+enum class DType { kFloat32, kBFloat16, kFloat16 };
+
+MOE_INLINE constexpr int size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
+template <typename A, typename B>
+MOE_INLINE constexpr auto ceil_div(A a, B b) {
+  return (a + b - 1) / b;
+}
+
+// Every index that comes from a caller's tensor passes through this before it is used.
+MOE_INLINE constexpr bool in_range(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
+
+// Floats whose type is known only at run time, such as routing weights. Null where the argument is absent.
+struct AnyFloats {
+  void* data = nullptr;
+  DType dtype = DType::kFloat32;
+};
+
+template <typename... Parts>
+[[noreturn]] [[gnu::cold]] void fail(const Parts&... parts) {
+  std::ostringstream message;
+  (message << ... << parts);
+  throw std::runtime_error(message.str());
+}
+
+// Uninitialised memory from torch's allocator, on the kernel's device, that lives until the entry point returns.
+class Scratch {
+ public:
+  virtual void* bytes(int64_t count) = 0;
+
+  template <typename T>
+  T* array(int64_t count) {
+    return static_cast<T*>(bytes(count * int64_t{sizeof(T)}));
+  }
+
+ protected:
+  ~Scratch() = default;
+};
+
+// Where a kernel runs. The two CPU targets are one source, compiled twice.
+struct Baseline {
+  Scratch& scratch;
+};
+struct Avx2 {
+  Scratch& scratch;
+};
+struct Cuda {
+  Scratch& scratch;
+  int device;
+  void* stream;
+};
+
+// Declares a kernel's entry points. They take arguments that csrc/ops has checked, and accept empty ones.
+#define MOE_DECLARE_KERNEL(Params)                 \
+  void run(const Params& params, Baseline target); \
+  void run(const Params& params, Avx2 target);     \
+  void run(const Params& params, Cuda target)
+
+}  // namespace moe

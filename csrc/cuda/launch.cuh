@@ -1,0 +1,46 @@
+// Launching a kernel on a target's stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "cuda/scalar.cuh"
+
+namespace moe {
+
+struct DeviceInfo {
+  int multiprocessors;
+  int max_shared_bytes;  // of one block
+  bool hopper;           // an sm_90 card, and the build has code for it
+};
+
+const DeviceInfo& device_info(int device);
+
+inline void check_cuda(cudaError_t status) {
+  if (status != cudaSuccess) fail("CUDA error: ", cudaGetErrorString(status));
+}
+
+// Whether all of these are multiples of 16 bytes. A null pointer is.
+template <typename... Values>
+bool aligned_16(Values... addresses_or_bytes) {
+  return ((uint64_t(addresses_or_bytes) % 16 == 0) && ...);
+}
+
+// Every kernel must call ptx::await_previous_kernel() before it touches global memory. An empty grid launches nothing.
+template <typename Params>
+void launch(Cuda target, void (*kernel)(Params), dim3 grid, int threads, int shared_bytes, const Params& params) {
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  if (shared_bytes > 32 << 10) {  // static shared memory counts toward the 48 KB that need no request
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  }
+  cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {.gridDim = grid,
+                                     .blockDim = dim3(threads),
+                                     .dynamicSmemBytes = size_t(shared_bytes),
+                                     .stream = static_cast<cudaStream_t>(target.stream),
+                                     .attrs = &overlap,
+                                     .numAttrs = device_info(target.device).hopper ? 1u : 0u};
+  check_cuda(cudaLaunchKernelEx(&config, kernel, params));
+}
+
+}  // namespace moe

@@ -1,0 +1,144 @@
+#include "ops/call.h"
+
+#include <dlfcn.h>
+#include <torch/csrc/stable/ops.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <string>
+
+#ifdef MOE_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+#include "common/build.h"
+
+#ifndef MOE_WITH_CUDA
+#define MOE_CUDA_VERSION ""
+#define MOE_CUDA_ARCHITECTURES ""
+#endif
+
+namespace moe {
+namespace {
+
+std::string dtype_name(ScalarType dtype) {
+  switch (dtype) {
+    case ScalarType::Float:
+      return "float32";
+    case ScalarType::Double:
+      return "float64";
+    case ScalarType::Half:
+      return "float16";
+    case ScalarType::Int:
+      return "int32";
+    case ScalarType::Long:
+      return "int64";
+    default:
+      std::string name = torch::headeronly::toString(dtype);
+      std::ranges::transform(name, name.begin(), [](unsigned char letter) { return std::tolower(letter); });
+      return name;
+  }
+}
+
+template <typename Range, typename Spell>
+std::string join(const Range& items, const char* separator, Spell spell) {
+  std::string text;
+  for (const auto& item : items) text += (text.empty() ? "" : separator) + spell(item);
+  return text;
+}
+
+template <typename Sizes>
+std::string shape_name(const Sizes& sizes) {
+  return join(sizes, ", ", [](int64_t size) { return size == kAny ? "*" : std::to_string(size); }).insert(0, 1, '[') +
+         "]";
+}
+
+std::string device_name(bool cuda, int index) { return cuda ? "cuda:" + std::to_string(index) : "cpu"; }
+
+}  // namespace
+
+DType dtype_of(const Tensor& tensor) {
+  const ScalarType dtype = tensor.scalar_type();
+  return dtype == ScalarType::Float ? DType::kFloat32 : dtype == ScalarType::Half ? DType::kFloat16 : DType::kBFloat16;
+}
+
+Tensor dense(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor); }
+
+Call::Call(const char* name, const char* first_name, const Tensor& first)
+    : name_(name), first_name_(first_name), cuda_(first.is_cuda()), device_(first.get_device_index()) {
+#ifndef MOE_WITH_CUDA
+  require(!cuda_, first_name, " is on a CUDA device, but moe_kernels was built without CUDA. Put nvcc on the PATH and ",
+          "reinstall it from source, with pip's --no-cache-dir");
+#endif
+}
+
+void Call::check(const char* name, const Tensor& tensor, std::initializer_list<ScalarType> dtypes, const char* axes,
+                 Shape shape) const {
+  if (cuda_ ? !tensor.is_cuda() || tensor.get_device_index() != device_ : !tensor.is_cpu()) {
+    fail(name_, ": ", name, " must be on the device of ", first_name_, ", ", device_name(cuda_, device_), ", got ",
+         device_name(tensor.is_cuda(), tensor.get_device_index()));
+  }
+  if (std::ranges::find(dtypes, tensor.scalar_type()) == dtypes.end()) {
+    fail(name_, ": ", name, " must have dtype ", join(dtypes, " or ", dtype_name), ", got ",
+         dtype_name(tensor.scalar_type()));
+  }
+  const auto sizes = tensor.sizes();
+  if (!std::ranges::equal(shape, sizes, [](int64_t wanted, int64_t got) { return wanted == kAny || wanted == got; })) {
+    fail(name_, ": ", name, " must have shape ", axes, " = ", shape_name(shape), ", got ", shape_name(sizes));
+  }
+}
+
+Tensor Call::input(const char* name, const Tensor& tensor, ScalarType dtype, const char* axes, Shape shape) const {
+  check(name, tensor, {dtype}, axes, shape);
+  return dense(tensor);
+}
+
+Tensor Call::floats(const char* name, const Tensor& tensor, const char* axes, Shape shape) const {
+  check(name, tensor, {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half}, axes, shape);
+  return dense(tensor);
+}
+
+Tensor Call::empty(Shape shape, ScalarType dtype) const {
+  using torch::headeronly::DeviceType;
+  return torch::stable::empty({shape.begin(), shape.size()}, dtype, std::nullopt,
+                              torch::stable::Device(cuda_ ? DeviceType::CUDA : DeviceType::CPU, device_));
+}
+
+bool Call::uses_avx2() {
+#ifdef MOE_WITH_AVX2
+  // ATEN_CPU_CAPABILITY=default holds torch's own kernels to the baseline too.
+  static const char* const ceiling = std::getenv("ATEN_CPU_CAPABILITY");
+  static const bool chosen = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                             !(ceiling && std::string(ceiling) == "default");
+  return chosen;
+#else
+  return false;
+#endif
+}
+
+#ifdef MOE_WITH_CUDA
+// cudaSetDevice also runs when the device is current: autograd's threads have no context before it.
+Call::CudaScope::CudaScope(int device) : device_(device) {
+  cudaError_t status = cudaGetDevice(&previous_);
+  if (status == cudaSuccess) status = cudaSetDevice(device);
+  if (status != cudaSuccess) fail("CUDA error: ", cudaGetErrorString(status));
+}
+
+Call::CudaScope::~CudaScope() {
+  if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+void* Call::CudaScope::stream() const {
+  // libtorch_cuda is not linked, but it is loaded wherever a CUDA tensor exists.
+  static const auto current_stream = reinterpret_cast<AOTITorchError (*)(int32_t, void**)>(
+      dlsym(dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD), "aoti_torch_get_current_cuda_stream"));
+  if (!current_stream) fail("moe_kernels: this torch has no libtorch_cuda.so");
+  void* stream = nullptr;
+  TORCH_ERROR_CODE_CHECK(current_stream(device_, &stream));
+  return stream;
+}
+#endif
+
+BuildInfo build_info() { return {MOE_CUDA_VERSION, MOE_CUDA_ARCHITECTURES, Call::uses_avx2() ? "avx2" : "baseline"}; }
+
+}  // namespace moe

@@ -1,0 +1,133 @@
+// One call of an operator: checks its arguments, allocates its outputs, and runs its kernels on the right device.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <vector>
+
+#include "common/base.h"
+
+namespace moe {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using OptionalTensor = std::optional<Tensor>;
+using Shape = std::initializer_list<int64_t>;
+
+inline constexpr int64_t kAny = -1;  // in a Shape: any size
+
+// The type of a tensor that Call::floats has accepted.
+DType dtype_of(const Tensor& tensor);
+
+template <typename T = void>
+T* pointer(const Tensor& tensor) {
+  return static_cast<T*>(tensor.data_ptr());
+}
+
+template <typename T = void>
+T* pointer(const OptionalTensor& tensor) {
+  return tensor ? pointer<T>(*tensor) : nullptr;
+}
+
+inline AnyFloats any_floats(const OptionalTensor& tensor) {
+  return tensor ? AnyFloats{tensor->data_ptr(), dtype_of(*tensor)} : AnyFloats{};
+}
+
+class Call {
+ public:
+  // `name` heads every error. `first` is the argument whose device the others must share.
+  Call(const char* name, const char* first_name, const Tensor& first);
+
+  bool on_cpu() const { return !cuda_; }
+
+  template <typename... Parts>
+  void require(bool condition, const Parts&... parts) const {
+    if (!condition) fail(name_, ": ", parts...);
+  }
+
+  void at_most(const char* what, int64_t value, int64_t limit) const {
+    require(value <= limit, what, " must be at most ", limit, ", got ", value);
+  }
+
+  // Checks device, dtype and shape. `axes` spells the shape for the error, as in "[tokens, k]".
+  void check(const char* name, const Tensor& tensor, std::initializer_list<ScalarType> dtypes, const char* axes,
+             Shape shape) const;
+
+  // These check as above, and return the tensor contiguous. `floats` accepts float32, bfloat16 and float16.
+  Tensor input(const char* name, const Tensor& tensor, ScalarType dtype, const char* axes, Shape shape) const;
+  Tensor floats(const char* name, const Tensor& tensor, const char* axes, Shape shape) const;
+  OptionalTensor input(const char* name, const OptionalTensor& tensor, ScalarType dtype, const char* axes,
+                       Shape shape) const {
+    return tensor ? OptionalTensor(input(name, *tensor, dtype, axes, shape)) : std::nullopt;
+  }
+  OptionalTensor floats(const char* name, const OptionalTensor& tensor, const char* axes, Shape shape) const {
+    return tensor ? OptionalTensor(floats(name, *tensor, axes, shape)) : std::nullopt;
+  }
+
+  Tensor empty(Shape shape, ScalarType dtype) const;
+
+  // An output that the caller may not want. It then has no elements, and its pointer is null.
+  Tensor empty_if(bool wanted, Shape shape, ScalarType dtype) const {
+    return wanted ? empty(shape, dtype) : empty({0}, dtype);
+  }
+
+  template <typename Params>
+  void launch(const Params& params) const {
+    TensorScratch scratch(*this);
+#ifdef MOE_WITH_CUDA
+    if (cuda_) {
+      const CudaScope scope(device_);
+      return run(params, Cuda{scratch, device_, scope.stream()});
+    }
+#endif
+#ifdef MOE_WITH_AVX2
+    if (uses_avx2()) return run(params, Avx2{scratch});
+#endif
+    run(params, Baseline{scratch});
+  }
+
+  static bool uses_avx2();
+
+ private:
+  class TensorScratch final : public Scratch {
+   public:
+    explicit TensorScratch(const Call& call) : call_(call) {}
+    void* bytes(int64_t count) override {
+      return held_.emplace_back(call_.empty({count}, ScalarType::Byte)).data_ptr();
+    }
+
+   private:
+    const Call& call_;
+    std::vector<Tensor> held_;
+  };
+
+  // Makes a device current, with a context on this thread, and restores the previous one.
+  class CudaScope {
+   public:
+    explicit CudaScope(int device);
+    ~CudaScope();
+    void* stream() const;
+
+   private:
+    int device_, previous_ = 0;
+  };
+
+  const char* name_;
+  const char* first_name_;
+  bool cuda_;
+  int device_;
+};
+
+// The tensor itself if it is contiguous, else a copy that is.
+Tensor dense(const Tensor& tensor);
+
+}  // namespace moe
+
+// Defines the operator `_function` with the given signature, and registers `function` for both devices.
+#define MOE_OPERATOR(function, signature)                                                          \
+  STABLE_TORCH_LIBRARY_FRAGMENT(moe_kernels, m) { m.def("_" #function signature); }                \
+  STABLE_TORCH_LIBRARY_IMPL(moe_kernels, CPU, m) { m.impl("_" #function, TORCH_BOX(&function)); }  \
+  STABLE_TORCH_LIBRARY_IMPL(moe_kernels, CUDA, m) { m.impl("_" #function, TORCH_BOX(&function)); } \
+  static_assert(true)

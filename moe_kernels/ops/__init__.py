@@ -1,0 +1,1 @@
+"""One module an operator family: its typed wrapper, public operator, gradient and fake kernels."""

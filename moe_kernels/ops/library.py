@@ -1,0 +1,62 @@
+"""Loads the extension, and turns Python functions over its kernels into the public `torch.ops.moe_kernels`.
+
+The extension's operators start with an underscore: they run a kernel and know nothing of autograd. A public operator
+is a composite that applies autocast and then calls one, through an `autograd.Function` if a gradient is needed. That
+costs a fraction of what `register_autograd` does, and `torch.compile` traces through it.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+torch.ops.load_library(str(Path(__file__).parents[1] / "libmoe_kernels.so"))
+_library = torch.library.Library("moe_kernels", "FRAGMENT")
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def kernel(name: str) -> Callable[..., Any]:
+    """The extension's operator `_name`."""
+    return getattr(torch.ops.moe_kernels, f"_{name}").default
+
+
+def fake(name: str) -> Callable[[Function], Function]:
+    """Registers the shapes of the outputs of `kernel(name)`."""
+    return torch.library.register_fake(f"moe_kernels::_{name}", lib=_library)
+
+
+def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Publishes a function as `torch.ops.moe_kernels.<name>`, with the schema that its annotations give.
+
+    `reference` takes the same arguments, and serves the devices that have no kernels. The decorated function skips the
+    dispatcher in eager mode, so wrappers call it and not the operator.
+    """
+
+    def publish(function: Function) -> Function:
+        def on_any_device(first: Tensor, *args: Any, **kwargs: Any) -> Any:
+            has_kernels = first.is_cuda or first.is_cpu or first.is_meta
+            return (function if has_kernels else reference)(first, *args, **kwargs)
+
+        _library.define(name + torch.library.infer_schema(function, mutates_args=()))
+        _library.impl(name, on_any_device, "CompositeImplicitAutograd")
+        published = getattr(torch.ops.moe_kernels, name).default
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (published if torch.compiler.is_compiling() else on_any_device)(*args, **kwargs)
+
+        return cast(Function, call)
+
+    return publish
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
