@@ -45,7 +45,9 @@ def check_against_reference(function, reference, inputs, device):
     exact, _ = outputs_and_gradients(reference, widened, probe)
     actual, _ = outputs_and_gradients(function, {name: value.to(device) for name, value in inputs.items()}, probe)
     for name in exact:
-        assert_within_rule(actual[name], plain[name], exact[name], name)
+        # An fp32 gradient, such as the routing weights', is a sum of values that were rounded to the output's dtype.
+        coarser = max(actual[name].dtype, actual["output"].dtype, key=lambda dtype: torch.finfo(dtype).eps)
+        assert_within_rule(actual[name], plain[name], exact[name], name, coarser)
     return actual
 
 

@@ -37,9 +37,10 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
     """
 
     def publish(function: Function) -> Function:
-        def on_any_device(first: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def on_any_device(*args: Any, **kwargs: Any) -> Any:
+            first = args[0] if args else next(value for value in kwargs.values() if isinstance(value, Tensor))
             has_kernels = first.is_cuda or first.is_cpu or first.is_meta
-            return (function if has_kernels else reference)(first, *args, **kwargs)
+            return (function if has_kernels else reference)(*args, **kwargs)
 
         _library.define(name + torch.library.infer_schema(function, mutates_args=()))
         _library.impl(name, on_any_device, "CompositeImplicitAutograd")

@@ -1,0 +1,147 @@
+#include "common/experts.h"
+
+#include <torch/csrc/stable/ops.h>
+
+#include "ops/gemm_arguments.h"
+#include "ops/slot_map.h"
+
+namespace moe {
+namespace {
+
+constexpr struct {
+  const char* name;
+  Activation activation;
+} kActivations[] = {
+    {"swiglu", {Curve::kSwish, Gating::kHalves}},
+    {"geglu", {Curve::kGelu, Gating::kHalves}},
+    {"geglu_tanh", {Curve::kGeluTanh, Gating::kHalves}},
+    {"swiglu_oai", {Curve::kSwish, Gating::kInterleaved, 1.702f, 7, 1}},
+    {"relu", {Curve::kRelu, Gating::kNone}},
+    {"relu2", {Curve::kRelu2, Gating::kNone}},
+    {"gelu", {Curve::kGelu, Gating::kNone}},
+    {"gelu_tanh", {Curve::kGeluTanh, Gating::kNone}},
+};
+
+Activation checked_activation(const Call& call, const std::string& name, std::optional<double> limit) {
+  Activation activation = named(call, "activation", kActivations, name).activation;
+  if (limit) {
+    call.require(activation.gating != Gating::kNone, "limit needs a gated activation, got '", name, "'");
+    call.require(float(*limit) > 0, "limit must be positive, got ", *limit);
+    activation.limit = *limit;
+  }
+  return activation;
+}
+
+// What both directions take, in the order of their schemas.
+struct Arguments {
+  const Tensor &x, &weights, &w_up, &w_down;
+  const OptionalTensor &b_up, &b_down;
+  const Tensor &offsets, &row_of_slot, &slot_of_row;
+  const std::string& activation;
+  std::optional<double> limit;
+  const std::optional<std::string>& tile;
+  bool allow_tf32;
+  bool batch_invariant = false;
+  OptionalTensor w_up_scale = {}, w_down_scale = {};
+};
+
+struct CheckedInputs {
+  CheckedInputs(const Call& call, const Arguments& in)
+      : activation(checked_activation(call, in.activation, in.limit)),
+        plan(call, in.row_of_slot, in.slot_of_row),
+        x(call.floats("x", in.x, "[the tokens that were routed, d]", {plan.map.num_tokens, kAny})),
+        dtype(x.scalar_type()),
+        weights(call.floats("weights", in.weights, "[tokens, k]", {plan.map.num_tokens, plan.map.k})),
+        down(call, "w_down", in.w_down, in.w_down_scale, dtype, "[experts, the width of x, n]",
+             {kAny, x.size(1), kAny}),
+        num_experts(in.w_down.size(0)),
+        up(call, "w_up", in.w_up, in.w_up_scale, dtype,
+           activation.inputs() == 2 ? "[experts, 2n, d]" : "[experts, n, d]",
+           {num_experts, activation.inputs() * down.weights.inputs, x.size(1)}),
+        groups(call, "plan.offsets", in.offsets, num_experts, plan.map.num_rows),
+        b_up(call.input("b_up", in.b_up, dtype, "[experts, the rows of w_up]", {num_experts, up.weights.outputs})),
+        b_down(call.input("b_down", in.b_down, dtype, "[experts, d]", {num_experts, x.size(1)})),
+        inputs{dtype_of(x),
+               groups.groups,
+               plan.map,
+               pointer(x),
+               any_floats(weights),
+               up.weights,
+               down.weights,
+               pointer(b_up),
+               pointer(b_down),
+               activation,
+               checked_options(call, in.tile, in.allow_tf32, in.batch_invariant)} {}
+
+  const Activation activation;
+  const CheckedSlotMap plan;
+  const Tensor x;
+  const ScalarType dtype;
+  const Tensor weights;
+  const CheckedWeights down;
+  const int64_t num_experts;
+  const CheckedWeights up;
+  const CheckedGroups groups;
+  const OptionalTensor b_up, b_down;
+  const ExpertsInputs inputs;
+};
+
+// Returns the output and, if it is to be kept, the pre-activation.
+std::tuple<Tensor, Tensor> fused_experts(const Tensor& x, const Tensor& weights, const Tensor& w_up,
+                                         const Tensor& w_down, const OptionalTensor& b_up, const OptionalTensor& b_down,
+                                         const Tensor& offsets, const Tensor& row_of_slot, const Tensor& slot_of_row,
+                                         const std::string& activation, std::optional<double> limit,
+                                         const std::optional<std::string>& tile, bool allow_tf32, bool batch_invariant,
+                                         const OptionalTensor& w_up_scale, const OptionalTensor& w_down_scale,
+                                         bool keep_pre) {
+  const Call call("fused_experts", "x", x);
+  const CheckedInputs checked(call, {x, weights, w_up, w_down, b_up, b_down, offsets, row_of_slot, slot_of_row,
+                                     activation, limit, tile, allow_tf32, batch_invariant, w_up_scale, w_down_scale});
+
+  Tensor y = call.empty({x.size(0), x.size(1)}, checked.dtype);
+  Tensor pre = call.empty_if(keep_pre, {slot_of_row.size(0), w_up.size(1)}, checked.dtype);
+  call.launch(ExpertsForwardParams{checked.inputs, pointer(pre), pointer(y)});
+  return {y, pre};
+}
+
+// Returns the gradients of the first six arguments, each where `wanted` says so.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> fused_experts_backward(
+    const Tensor& x, const Tensor& weights, const Tensor& w_up, const Tensor& w_down, const OptionalTensor& b_up,
+    const OptionalTensor& b_down, const Tensor& offsets, const Tensor& row_of_slot, const Tensor& slot_of_row,
+    const std::string& activation, std::optional<double> limit, const std::optional<std::string>& tile, bool allow_tf32,
+    const Tensor& pre_in, const Tensor& grad_y_in, const std::vector<int64_t>& wanted) {
+  const Call call("fused_experts_backward", "x", x);
+  const CheckedInputs checked(call, {x, weights, w_up, w_down, b_up, b_down, offsets, row_of_slot, slot_of_row,
+                                     activation, limit, tile, allow_tf32});
+  const ScalarType dtype = checked.dtype;
+  const Tensor pre = call.input("pre", pre_in, dtype, "[rows, the rows of w_up]", {slot_of_row.size(0), w_up.size(1)});
+  const Tensor grad_y = call.input("grad_y", grad_y_in, dtype, "[tokens, d]", {x.size(0), x.size(1)});
+  call.require(wanted.size() == 6, "wanted must have 6 entries, got ", wanted.size());
+
+  const auto gradient_like = [&](bool want, const Tensor& w) {
+    if (!want || !is_transposed(w)) return call.empty_if(want, {w.size(0), w.size(1), w.size(2)}, dtype);
+    return torch::stable::transpose(call.empty({w.size(0), w.size(2), w.size(1)}, dtype), 1, 2);
+  };
+  Tensor grad_x = call.empty_if(wanted[0], {x.size(0), x.size(1)}, dtype);
+  Tensor grad_weights = call.empty_if(wanted[1], {weights.size(0), weights.size(1)}, weights.scalar_type());
+  Tensor grad_up = gradient_like(wanted[2], w_up), grad_down = gradient_like(wanted[3], w_down);
+  Tensor grad_b_up = call.empty_if(wanted[4], {checked.num_experts, w_up.size(1)}, dtype);
+  Tensor grad_b_down = call.empty_if(wanted[5], {checked.num_experts, x.size(1)}, dtype);
+  call.launch(ExpertsBackwardParams{checked.inputs, pointer(pre), pointer(grad_y), pointer(grad_x),
+                                    any_floats(grad_weights), pointer(grad_up), pointer(grad_down), pointer(grad_b_up),
+                                    pointer(grad_b_down)});
+  return {grad_x, grad_weights, grad_up, grad_down, grad_b_up, grad_b_down};
+}
+
+}  // namespace
+
+#define SHARED_ARGUMENTS                                                                                  \
+  "(Tensor x, Tensor weights, Tensor w_up, Tensor w_down, Tensor? b_up, Tensor? b_down, Tensor offsets, " \
+  "Tensor row_of_slot, Tensor slot_of_row, str activation, float? limit, str? tile, bool allow_tf32, "
+
+MOE_OPERATOR(fused_experts, SHARED_ARGUMENTS
+             "bool batch_invariant, Tensor? w_up_scale, Tensor? w_down_scale, bool keep_pre) -> (Tensor, Tensor)");
+MOE_OPERATOR(fused_experts_backward, SHARED_ARGUMENTS
+             "Tensor pre, Tensor grad_y, int[] wanted) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)");
+
+}  // namespace moe

@@ -1,0 +1,66 @@
+#include "common/grouped_gemm.h"
+
+#include "ops/gemm_arguments.h"
+
+namespace moe {
+namespace {
+
+Tensor grouped_gemm(const Tensor& rows_in, const Tensor& w_in, const Tensor& offsets, const OptionalTensor& bias_in,
+                    const OptionalTensor& w_scale, const std::optional<std::string>& tile, bool allow_tf32) {
+  const Call call("grouped_gemm", "rows", rows_in);
+  const Tensor rows = call.floats("rows", rows_in, "[rows, in]", {kAny, kAny});
+  const ScalarType dtype = rows.scalar_type();
+  const CheckedWeights w(call, "w", w_in, w_scale, dtype, "[experts, out, the width of rows]",
+                         {kAny, kAny, rows.size(1)});
+  const CheckedGroups groups(call, "offsets", offsets, w_in.size(0), rows.size(0));
+  const OptionalTensor bias = call.input("bias", bias_in, dtype, "[experts, out]", {w_in.size(0), w_in.size(1)});
+  const GemmOptions options = checked_options(call, tile, allow_tf32);
+
+  Tensor out = call.empty({rows.size(0), w_in.size(1)}, dtype);
+  call.launch(
+      GroupedGemmParams{dtype_of(rows), groups.groups, pointer(rows), w.weights, pointer(bias), pointer(out), options});
+  return out;
+}
+
+// The groups of an operator that has no weights to say how many experts there are.
+CheckedGroups groups_of(const Call& call, const Tensor& offsets, const Tensor& rows) {
+  call.require(offsets.numel() > 1, "offsets must have at least 2 entries, got ", offsets.numel());
+  call.at_most("the width", rows.size(1), kMaxWidth);
+  return {call, "offsets", offsets, offsets.numel() - 1, rows.size(0)};
+}
+
+Tensor grouped_outer(const Tensor& left_in, const Tensor& right_in, const Tensor& offsets,
+                     const std::optional<std::string>& tile, bool allow_tf32) {
+  const Call call("grouped_outer", "left", left_in);
+  const Tensor left = call.floats("left", left_in, "[rows, width]", {kAny, kAny});
+  const Tensor right = call.input("right", right_in, left.scalar_type(), "[rows, width]", {left.size(0), kAny});
+  call.at_most("the width of right", right.size(1), kMaxWidth);
+  const CheckedGroups groups = groups_of(call, offsets, left);
+  const GemmOptions options = checked_options(call, tile, allow_tf32);
+
+  Tensor out = call.empty({groups.groups.num_experts, left.size(1), right.size(1)}, left.scalar_type());
+  if (out.numel() == 0) return out;
+  call.launch(GroupedOuterParams{dtype_of(left), groups.groups, pointer(left), pointer(right), int(left.size(1)),
+                                 int(right.size(1)), pointer(out), options});
+  return out;
+}
+
+Tensor grouped_sum(const Tensor& rows_in, const Tensor& offsets) {
+  const Call call("grouped_sum", "rows", rows_in);
+  const Tensor rows = call.floats("rows", rows_in, "[rows, width]", {kAny, kAny});
+  const CheckedGroups groups = groups_of(call, offsets, rows);
+
+  Tensor out = call.empty({groups.groups.num_experts, rows.size(1)}, rows.scalar_type());
+  call.launch(GroupedSumParams{dtype_of(rows), groups.groups, pointer(rows), int(rows.size(1)), pointer(out)});
+  return out;
+}
+
+}  // namespace
+
+MOE_OPERATOR(grouped_gemm,
+             "(Tensor rows, Tensor w, Tensor offsets, Tensor? bias, Tensor? w_scale, str? tile, bool allow_tf32) "
+             "-> Tensor");
+MOE_OPERATOR(grouped_outer, "(Tensor left, Tensor right, Tensor offsets, str? tile, bool allow_tf32) -> Tensor");
+MOE_OPERATOR(grouped_sum, "(Tensor rows, Tensor offsets) -> Tensor");
+
+}  // namespace moe
