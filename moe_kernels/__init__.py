@@ -5,7 +5,7 @@ from moe_kernels.fp8 import dequantize_fp8, quantize_fp8
 from moe_kernels.ops.experts import fused_experts
 from moe_kernels.ops.grouped_gemm import grouped_gemm
 from moe_kernels.ops.permute import capacity_gather, capacity_scatter, permute, unpermute
-from moe_kernels.ops.plan import Plan
+from moe_kernels.ops.plan import Plan, make_plan
 
 __all__ = [
     "Plan",
@@ -15,6 +15,7 @@ __all__ = [
     "dequantize_fp8",
     "fused_experts",
     "grouped_gemm",
+    "make_plan",
     "permute",
     "quantize_fp8",
     "unpermute",

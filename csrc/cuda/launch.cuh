@@ -26,20 +26,24 @@ bool aligned_16(Values... addresses_or_bytes) {
 }
 
 // Every kernel must call ptx::await_previous_kernel() before it touches global memory. An empty grid launches nothing.
+// The blocks of a cooperative launch are all resident at once, and so may wait for one another.
 template <typename Params>
-void launch(Cuda target, void (*kernel)(Params), dim3 grid, int threads, int shared_bytes, const Params& params) {
+void launch(Cuda target, void (*kernel)(Params), dim3 grid, int threads, int shared_bytes, const Params& params,
+            bool cooperative = false) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   if (shared_bytes > 32 << 10) {  // static shared memory counts toward the 48 KB that need no request
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
   }
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute together = {.id = cudaLaunchAttributeCooperative};
+  together.val.cooperative = 1;
   const cudaLaunchConfig_t config = {.gridDim = grid,
                                      .blockDim = dim3(threads),
                                      .dynamicSmemBytes = size_t(shared_bytes),
                                      .stream = static_cast<cudaStream_t>(target.stream),
-                                     .attrs = &overlap,
-                                     .numAttrs = device_info(target.device).hopper ? 1u : 0u};
+                                     .attrs = cooperative ? &together : &overlap,
+                                     .numAttrs = cooperative || device_info(target.device).hopper ? 1u : 0u};
   check_cuda(cudaLaunchKernelEx(&config, kernel, params));
 }
 

@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 
 from moe_kernels.ops.grouped_gemm import is_transposed
 from moe_kernels.ops.library import fake, kernel, needs_grad, operator
-from moe_kernels.ops.plan import Plan
+from moe_kernels.ops.plan import Plan, make_plan
 from moe_kernels.ops.precision import allows_tf32, autocast
 from moe_kernels.reference import experts as reference
 
@@ -56,8 +56,6 @@ def fused_experts(
         [T, d].
     """
     if plan is None:
-        from moe_kernels.ops.plan import make_plan  # type: ignore[attr-defined]
-
         if w_up.dim() != 3:
             raise ValueError(f"fused_experts: w_up must have shape [experts, 2n or n, d], got {list(w_up.shape)}")
         plan = make_plan(experts, w_up.shape[0])

@@ -5,6 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from moe_kernels.ops.library import fake, kernel, operator
+from moe_kernels.reference import plan as reference
+
+_make_plan = kernel("make_plan")
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -34,3 +39,48 @@ class Plan:
 
 
 torch.export.register_dataclass(Plan, serialized_type_name="moe_kernels.Plan")
+
+
+def make_plan(
+    experts: Tensor,
+    num_experts: int,
+    *,
+    capacity: int | None = None,
+    capacity_group_size: int | None = None,
+    priority: str = "choice",
+    weights: Tensor | None = None,
+    prefix_slack: int = 4,
+) -> Plan:
+    """Sorts the slots of `experts` [T, k], int32 or int64, by expert. An id outside [0, num_experts) is skipped.
+
+    The keywords drop slots as those of `route` do. `weights` [T, k] holds the keys of the priorities that need some:
+    "weight" and "random" keep the largest, and "confidence" ranks tokens by the first column.
+    """
+    return Plan(*plan_op(experts, num_experts, capacity, capacity_group_size, priority, weights, prefix_slack))
+
+
+@operator("make_plan", reference.make_plan)
+def plan_op(
+    experts: Tensor,
+    num_experts: int,
+    capacity: int | None = None,
+    capacity_group_size: int | None = None,
+    priority: str = "choice",
+    weights: Tensor | None = None,
+    prefix_slack: int = 4,
+) -> list[Tensor]:
+    """The fields of a `Plan`, in order: three, or five under a capacity."""
+    keys = None if weights is None else weights.detach().float()
+    return _make_plan(experts, num_experts, capacity, capacity_group_size, priority, keys, prefix_slack)
+
+
+@fake("make_plan")
+def empty_plan(
+    experts: Tensor, num_experts: int, capacity: int | None, group_size: int | None, *_: object
+) -> list[Tensor]:
+    tokens, k = experts.shape
+    shapes: list[tuple[int, ...]] = [(num_experts + 1,), (tokens, k), (tokens * k,)]
+    if capacity is not None:
+        places = capacity if group_size is None else tokens // group_size * capacity
+        shapes[2:] = [(torch.sym_min(tokens * k, num_experts * places),), (tokens, k), (num_experts, places)]
+    return [experts.new_empty(shape, dtype=torch.int32) for shape in shapes]
