@@ -42,9 +42,10 @@ MOE_INLINE void apply_curve(const Activation& activation, const V (&x)[N], Activ
     constexpr float kLinear = 1.59576912f, kCubic = 0.044715f * kLinear;  // (1 + tanh(u)) / 2 = sigmoid(2u)
     MOE_UNROLL
     for (int i = 0; i < N; ++i) {
-      const V square = x[i] * x[i], s = sigmoid(x[i] * (kLinear + kCubic * square));
+      const V square = x[i] * x[i], odds = Math<V>::exp(-x[i] * (kLinear + kCubic * square));
+      const V s = Math<V>::reciprocal(1.0f + odds), rest = odds < 1.0f ? odds * s : 1.0f - s;  // 1 - s, uncancelled
       out[i].value = x[i] * s;
-      out[i].by_gate = s + out[i].value * (1.0f - s) * (kLinear + 3 * kCubic * square);
+      out[i].by_gate = s + out[i].value * rest * (kLinear + 3 * kCubic * square);
     }
   } else if (activation.curve == Curve::kGelu) {
     MOE_UNROLL

@@ -59,13 +59,14 @@ class Scratch {
   ~Scratch() = default;
 };
 
-// Where a kernel runs. The two CPU targets are one source, compiled twice.
+// Where a kernel runs. The CPU targets are one source, compiled once for each.
 struct Baseline {
   Scratch& scratch;
 };
 struct Avx2 {
   Scratch& scratch;
 };
+struct Avx512 : Avx2 {};  // a kernel with no entry point for it runs its AVX2 one
 struct Cuda {
   Scratch& scratch;
   int device;
@@ -77,5 +78,10 @@ struct Cuda {
   void run(const Params& params, Baseline target); \
   void run(const Params& params, Avx2 target);     \
   void run(const Params& params, Cuda target)
+
+// The same for a kernel in csrc/cpu/gemm, which is also compiled for AVX-512.
+#define MOE_DECLARE_GEMM_KERNEL(Params) \
+  MOE_DECLARE_KERNEL(Params);           \
+  void run(const Params& params, Avx512 target)
 
 }  // namespace moe

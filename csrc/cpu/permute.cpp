@@ -3,25 +3,10 @@
 
 #include <vector>
 
-#include "common/threads.h"
-#include "cpu/vec.h"
+#include "cpu/rows.h"
 
 namespace moe {
 namespace {
-
-// Rows of work that are worth waking a thread for.
-int64_t grain(int64_t row_elements) { return 1 + 32768 / (row_elements + 1); }
-
-template <typename T>
-float dot(const T* a, const T* b, int64_t width) {
-  Vec sums[4] = {};
-  int64_t start = 0;
-  for (; start + 4 * kLanes <= width; start += 4 * kLanes) {
-    for (int i = 0; i < 4; ++i) sums[i] += load(a + start + i * kLanes) * load(b + start + i * kLanes);
-  }
-  for (; start < width; start += kLanes) sums[0] += load(a + start, width - start) * load(b + start, width - start);
-  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]));
-}
 
 template <typename T>
 void permute(const PermuteParams& params) {

@@ -6,9 +6,22 @@
 #include <bit>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #ifdef __AVX2__
+// GCC 12 warns of the undefined vectors that its own AVX-512 intrinsics start from.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
+#pragma GCC diagnostic pop
+#endif
+
+#if defined(__AVX512F__)
+#define MOE_CPU avx512
+#elif defined(__AVX2__)
 #define MOE_CPU avx2
 #else
 #define MOE_CPU baseline
@@ -17,13 +30,15 @@
 #include "common/base.h"
 #include "common/math.h"
 
+#define MOE_INLINE_LAMBDA __attribute__((always_inline))
+
 namespace moe {
 
 using Cpu = MOE_CPU_LEVEL;
 
 inline namespace MOE_CPU {
 
-inline constexpr int kLanes = std::is_same_v<Cpu, Avx2> ? 8 : 4;
+inline constexpr int kLanes = std::is_same_v<Cpu, Avx512> ? 16 : std::is_same_v<Cpu, Avx2> ? 8 : 4;
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using IntVec = int32_t __attribute__((vector_size(4 * kLanes)));
 using BitsVec = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -54,7 +69,9 @@ MOE_INLINE V load_bytes(const void* from) {
 }
 
 MOE_INLINE BitsVec load_shorts(const void* from) {
-#ifdef __AVX2__
+#if defined(__AVX512F__)
+  return BitsVec(_mm512_cvtepu16_epi32(load_bytes<__m256i>(from)));
+#elif defined(__AVX2__)
   return BitsVec(_mm256_cvtepu16_epi32(load_bytes<__m128i>(from)));
 #else
   return __builtin_convertvector(load_bytes<ShortVec>(from), BitsVec);
@@ -62,7 +79,7 @@ MOE_INLINE BitsVec load_shorts(const void* from) {
 }
 
 MOE_INLINE void store_shorts(void* to, BitsVec bits) {
-#ifdef __AVX2__
+#if defined(__AVX2__) && !defined(__AVX512F__)
   const __m128i shorts =
       _mm_packus_epi32(_mm256_castsi256_si128(__m256i(bits)), _mm256_extracti128_si256(__m256i(bits), 1));
 #else
@@ -74,7 +91,9 @@ MOE_INLINE void store_shorts(void* to, BitsVec bits) {
 MOE_INLINE Vec load(const float* from) { return load_bytes<Vec>(from); }
 MOE_INLINE Vec load(const BFloat16* from) { return Vec(load_shorts(from) << 16); }
 MOE_INLINE Vec load(const Float16* from) {
-#ifdef __F16C__
+#if defined(__AVX512F__)
+  return _mm512_cvtph_ps(load_bytes<__m256i>(from));
+#elif defined(__F16C__)
   return _mm256_cvtph_ps(load_bytes<__m128i>(from));
 #else
   const BitsVec bits = load_shorts(from), magnitude = bits & 0x7fff;
@@ -91,7 +110,10 @@ MOE_INLINE void store(BFloat16* to, Vec value) {
   store_shorts(to, value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : BitsVec{} + 0x7fc0);
 }
 MOE_INLINE void store(Float16* to, Vec value) {
-#ifdef __F16C__
+#if defined(__AVX512F__)
+  const __m256i halves = _mm512_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
+  std::memcpy(to, &halves, sizeof halves);
+#elif defined(__F16C__)
   const __m128i halves = _mm256_cvtps_ph(value, _MM_FROUND_TO_NEAREST_INT);
   std::memcpy(to, &halves, sizeof halves);
 #else
@@ -102,6 +124,14 @@ MOE_INLINE void store(Float16* to, Vec value) {
   half = Vec(magnitude) >= 0x1p16f ? BitsVec{} + 0x7c00 : half;
   store_shorts(to, (value == value ? half : BitsVec{} + 0x7e00) | (BitsVec(value) >> 16 & 0x8000));
 #endif
+}
+
+// The value that storing as a T would leave.
+template <typename T>
+MOE_INLINE Vec rounded(Vec value) {
+  T stored[kLanes];
+  store(stored, value);
+  return load(stored);
 }
 
 // The first `count` lanes only; the others load as zero.
@@ -129,12 +159,30 @@ MOE_INLINE void for_each_vector(int64_t width, Body body) {
   if (start < width) body(start, width - start);
 }
 
+// Lane i of the result is lane kSource(i) of a followed by b.
+template <auto kSource>
+MOE_INLINE Vec shuffle(Vec a, Vec b) {
+  return [&]<int... kLane>(std::integer_sequence<int, kLane...>) MOE_INLINE_LAMBDA {
+#ifdef __clang__
+    return __builtin_shufflevector(a, b, kSource(kLane)...);
+#else
+    return __builtin_shuffle(a, b, IntVec{kSource(kLane)...});
+#endif
+  }(std::make_integer_sequence<int, kLanes>{});
+}
+
+template <int kHalf>
+constexpr int other_half(int lane) {
+  return lane ^ kHalf;
+}
+
+template <int kHalf = kLanes / 2>
 MOE_INLINE float sum_lanes(Vec value) {
-  MOE_UNROLL
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) value[lane] += value[lane + half];
+  if constexpr (kHalf == 0) {
+    return value[0];
+  } else {
+    return sum_lanes<kHalf / 2>(value + shuffle<other_half<kHalf>>(value, value));
   }
-  return value[0];
 }
 
 MOE_INLINE float read(AnyFloats floats, int64_t index) {
@@ -157,18 +205,27 @@ struct Math<Vec> {
     const Vec bounded = x > 89.0f ? splat(89.0f) : x;
     const Vec shifted = bounded * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
     const Vec r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-    Vec series = splat(1.0f / 5040);
-    for (const float term : {1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f}) series = series * r + term;
+    const Vec series = polynomial(r, 1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f);
     return x < -87.3365f ? Vec{} : series * Vec((BitsVec(shifted) + 127) << 23);
   }
 
-  // Abramowitz and Stegun 7.1.26, within 1.5e-7.
+  // Minimax fits: of erf(x) / x - 1 in x^2 below 1, and of log(1 - erf(x)) from there to 4, where erf rounds to 1.
   static MOE_INLINE Vec erf(Vec x) {
-    const Vec t = 1.0f / (1.0f + 0.3275911f * (x < 0 ? -x : x));
-    Vec series = splat(1.061405429f);
-    for (const float term : {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f}) series = series * t + term;
-    const Vec magnitude = 1.0f - series * t * exp(-x * x);
-    return x < 0 ? -magnitude : magnitude;
+    const Vec near = x + x * polynomial(x * x, 7.88911952e-5f, -8.02084128e-4f, 5.18953534e-3f, -2.68544446e-2f,
+                                        0.112836002f, -0.376126271f, 0.128379166f);
+    const Vec magnitude = x < 0 ? -x : x;
+    const Vec far = 1.0f - exp(polynomial(magnitude > 4 ? splat(4) : magnitude, -1.15042413e-3f, 1.47781349e-2f,
+                                          -8.86342176e-2f, -0.654488885f, -1.11743853f, -2.67169054e-3f));
+    return magnitude < 1 ? near : x < 0 ? -far : far;
+  }
+
+ private:
+  // The highest power's coefficient comes first.
+  template <typename... Floats>
+  static MOE_INLINE Vec polynomial(Vec x, float leading, Floats... others) {
+    Vec sum = splat(leading);
+    ((sum = sum * x + others), ...);
+    return sum;
   }
 };
 

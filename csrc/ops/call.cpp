@@ -4,7 +4,6 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <string>
 
 #ifdef MOE_WITH_CUDA
@@ -104,18 +103,6 @@ Tensor Call::empty(Shape shape, ScalarType dtype) const {
                               torch::stable::Device(cuda_ ? DeviceType::CUDA : DeviceType::CPU, device_));
 }
 
-bool Call::uses_avx2() {
-#ifdef MOE_WITH_AVX2
-  // ATEN_CPU_CAPABILITY=default holds torch's own kernels to the baseline too.
-  static const char* const ceiling = std::getenv("ATEN_CPU_CAPABILITY");
-  static const bool chosen = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
-                             !(ceiling && std::string(ceiling) == "default");
-  return chosen;
-#else
-  return false;
-#endif
-}
-
 #ifdef MOE_WITH_CUDA
 // cudaSetDevice also runs when the device is current: autograd's threads have no context before it.
 Call::CudaScope::CudaScope(int device) : device_(device) {
@@ -139,6 +126,6 @@ void* Call::CudaScope::stream() const {
 }
 #endif
 
-BuildInfo build_info() { return {MOE_CUDA_VERSION, MOE_CUDA_ARCHITECTURES, Call::uses_avx2() ? "avx2" : "baseline"}; }
+BuildInfo build_info() { return {MOE_CUDA_VERSION, MOE_CUDA_ARCHITECTURES, name_of(cpu_level())}; }
 
 }  // namespace moe

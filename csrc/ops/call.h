@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "common/base.h"
+#include "ops/cpu_level.h"
 
 namespace moe {
 
@@ -82,13 +83,12 @@ class Call {
       return run(params, Cuda{scratch, device_, scope.stream()});
     }
 #endif
-#ifdef MOE_WITH_AVX2
-    if (uses_avx2()) return run(params, Avx2{scratch});
+#ifdef MOE_WITH_AVX
+    if (cpu_level() == CpuLevel::kAvx512) return run(params, Avx512{{scratch}});
+    if (cpu_level() == CpuLevel::kAvx2) return run(params, Avx2{scratch});
 #endif
     run(params, Baseline{scratch});
   }
-
-  static bool uses_avx2();
 
  private:
   class TensorScratch final : public Scratch {

@@ -1,0 +1,86 @@
+// A block is the part of a product's output that one thread computes at a time. This has its limits, the thread's
+// buffers, and the register tile that fills them.
+#pragma once
+
+#include "cpu/gemm/words.h"
+
+namespace moe::inline MOE_CPU {
+
+inline constexpr int kTileRows = 6;
+inline constexpr int kTileVectors = kLanes == 16 ? 4 : 2;  // 24 of 32 registers hold sums, or 12 of 16
+inline constexpr int kPanelColumns = kTileVectors * kLanes;
+inline constexpr int kChunkWords = 128;  // a panel of this depth stays in L1, and short sums keep fp32 accurate
+
+inline constexpr int kBlockRows = 288;
+inline constexpr int kBlockSums = kBlockRows * 256;  // these and a chunk of `a` stay in L2
+
+struct Block {
+  const Product* product;
+  Range rows, columns;
+};
+
+struct alignas(64) Workspace {
+  float a[kBlockRows * kChunkWords];
+  float panel[kChunkWords * kPanelColumns];
+  float sums[kBlockSums + kBlockRows * kLanes];
+};
+
+// Between rows of Workspace::sums: whole panels, and an odd number of vectors so that rows fall into different sets.
+inline int sums_stride(const Block& block) {
+  return ceil_div(block.columns.size(), kPanelColumns) * kPanelColumns + kLanes;
+}
+
+// Calls body.template operator()<count>(), for a count from 1 to kMost.
+template <int kMost, typename Body>
+MOE_INLINE void with_count(int count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_count<kMost - 1>(count, body);
+  }
+  body.template operator()<kMost>();
+}
+
+// Calls body.template operator()<size>(first) on parts of [0, rows), at most kMost long and as even as can be.
+template <int kMost, typename Body>
+MOE_INLINE void for_each_tile(int rows, const Body& body) {
+  const int tiles = ceil_div(rows, kMost), size = rows / tiles, longer = rows % tiles;
+  for (int tile = 0, first = 0; tile < tiles; first += size + (tile++ < longer)) {
+    with_count<kMost>(size + (tile < longer),
+                      [&]<int kRows>() MOE_INLINE_LAMBDA { body.template operator()<kRows>(first); });
+  }
+}
+
+// Sums for kRows rows and one panel of columns, in registers.
+template <typename Words, int kRows>
+struct RegisterTile {
+  // Adds the products of one word of each row of `a` and one word of each column, which b(vector) loads.
+  template <typename LoadB>
+  MOE_INLINE void add(const float* a, int a_stride, const LoadB& load_b) {
+    Vec b[kTileVectors];
+    MOE_UNROLL
+    for (int v = 0; v < kTileVectors; ++v) b[v] = load_b(v);
+    MOE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      const Vec word = Vec(BitsVec{} + load_bytes<uint32_t>(a + row * a_stride));
+      MOE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) sums[row][v] = Words::multiply_add(word, b[v], sums[row][v]);
+    }
+  }
+
+  MOE_INLINE void write(float* to, int stride, bool first) {
+    if (!first) for_each(to, stride, [](float* at, Vec& sum) MOE_INLINE_LAMBDA { sum += load(at); });
+    for_each(to, stride, [](float* at, Vec& sum) MOE_INLINE_LAMBDA { store(at, sum); });
+  }
+
+  template <typename T, typename Body>
+  MOE_INLINE void for_each(T* to, int64_t stride, const Body& body) {
+    MOE_UNROLL
+    for (int row = 0; row < kRows; ++row) {
+      MOE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) body(to + row * stride + v * kLanes, sums[row][v]);
+    }
+  }
+
+  Vec sums[kRows][kTileVectors] = {};
+};
+
+}  // namespace moe::inline MOE_CPU

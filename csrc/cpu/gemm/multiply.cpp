@@ -1,0 +1,102 @@
+// Cuts products into blocks, which threads take from one queue. A block is summed in fp32 by the streamed or the packed
+// kernel and then rounded into the output. Depth is never divided between threads, so their number changes no bits.
+#include "cpu/gemm/multiply.h"
+
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "common/threads.h"
+#include "cpu/gemm/packed.h"
+#include "cpu/gemm/streamed.h"
+
+namespace moe::inline MOE_CPU {
+namespace {
+
+constexpr double kLeastCostOfThread = 1 << 20;  // some tens of microseconds
+constexpr int kBlocksOfThread = 6;
+
+// In multiply-adds. Reading `b` and writing `out` cost as much as a few more rows and a little more depth.
+double cost_of(int rows, int columns, int depth) { return (rows + 12.0) * columns * (depth + 12.0); }
+
+// Appends the blocks of a product, cut to about `cost` where they would be larger.
+void cut(const Product& product, double cost, std::vector<Block>& blocks) {
+  if (product.rows == 0 || product.columns == 0) return;
+  const int rows = ceil_div(product.rows, ceil_div(product.rows, kBlockRows));
+  const int all_panels = ceil_div(product.columns, kPanelColumns);
+  const int most_panels = std::clamp<double>(cost / cost_of(rows, kPanelColumns, product.depth), 64 / kPanelColumns,
+                                             kBlockSums / (rows * kPanelColumns));
+  const int columns = ceil_div(all_panels, ceil_div(all_panels, most_panels)) * kPanelColumns;
+  for (int row = 0; row < product.rows; row += rows) {
+    for (int column = 0; column < product.columns; column += columns) {
+      blocks.push_back(
+          {&product, Range{0, product.rows}.part(row, rows), Range{0, product.columns}.part(column, columns)});
+    }
+  }
+}
+
+// Kept from call to call: fresh pages would cost more than a small product does.
+Workspace& workspace() {
+  static thread_local const std::unique_ptr<Workspace> space(new Workspace);
+  return *space;
+}
+
+template <typename T>
+void write_out(const Block& block, const float* sums) {
+  const Product& product = *block.product;
+  const T* const bias = product.bias ? static_cast<const T*>(product.bias) + block.columns.begin : nullptr;
+  for (int64_t row = block.rows.begin; row < block.rows.end; ++row, sums += sums_stride(block)) {
+    T* const out = static_cast<T*>(product.out) + row * product.columns + block.columns.begin;
+    for_each_vector(block.columns.size(), [=](int64_t i, auto count) {
+      const Vec sum = load(sums + i, count);
+      store(out + i, bias ? sum + load(bias + i, count) : sum, count);
+    });
+  }
+}
+
+template <typename T, typename Words>
+void compute(const Block& block, bool batch_invariant) {
+  const Product& product = *block.product;
+  Workspace& space = workspace();
+  const auto sum = [&](const auto& b) {
+    const Operand<Words, T> a(product.a, product.depth);
+    if (product.rows <= kStreamedRows && !batch_invariant) return multiply_streamed(block, a, b, space);
+    multiply_packed(block, a, b, space);
+  };
+  if (product.depth == 0) {
+    std::fill_n(space.sums, block.rows.size() * sums_stride(block), 0.0f);
+  } else if (product.b.scales) {
+    sum(Operand<Words, Float8>(product.b, product.depth));
+  } else {
+    sum(Operand<Words, T>(product.b, product.depth));
+  }
+  write_out<T>(block, space.sums);
+}
+
+auto* kernel_for(DType dtype) {
+#ifdef __AVX512BF16__
+  if (dtype == DType::kBFloat16 && __builtin_cpu_supports("avx512bf16")) return &compute<BFloat16, PairWords>;
+#endif
+  return with_type(dtype, []<typename T> { return &compute<T, FloatWords>; });
+}
+
+}  // namespace
+
+void multiply(DType dtype, std::span<const Product> products, bool batch_invariant) {
+  double cost = 0;
+  for (const Product& product : products) cost += cost_of(product.rows, product.columns, product.depth);
+  const int threads = std::clamp<double>(cost / kLeastCostOfThread, 1, thread_count());
+
+  std::vector<Block> blocks;
+  for (const Product& product : products)
+    cut(product, threads == 1 ? cost : cost / (threads * kBlocksOfThread), blocks);
+
+  const auto kernel = kernel_for(dtype);
+  std::atomic<size_t> next = 0;
+  parallel_for(threads, 1, [&](int64_t, int64_t) {
+    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < blocks.size();)
+      kernel(blocks[i], batch_invariant);
+  });
+}
+
+}  // namespace moe::inline MOE_CPU
