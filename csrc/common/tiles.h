@@ -1,4 +1,4 @@
-// The CUDA GEMM's tiles. cuda/gemm/tile_choice.h picks among them; a caller can force one by name.
+// The CUDA GEMM's tiles. cuda/gemm/tile_choice.cu picks among them; a caller can force one by name.
 #pragma once
 
 namespace moe {
@@ -19,7 +19,7 @@ inline constexpr TileShape kTileShapes[] = {
     {"sm90_cooperative_128x256", true, 128, 256, 128, 8, 1, 0},
     {"sm90_pingpong_128x128", true, 128, 128, 128, 4, 1, 0},
     {"sm80_128x256", false, 128, 256, 64, 2, 4, 4},
-    {"sm80_128x128", false, 128, 128, 128, 2, 4, 3},
+    {"sm80_128x128", false, 128, 128, 64, 2, 2, 5},
     {"sm80_64x64", false, 64, 64, 128, 1, 4, 4},
     {"sm80_16x32", false, 16, 32, 256, 1, 4, 5},
 };

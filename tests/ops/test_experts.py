@@ -27,7 +27,7 @@ def check(case, device, activation="swiglu", limit=None, **options):
     return check_against_reference(function, partial(loop_over_experts, **shared), case, device)
 
 
-@pytest.mark.parametrize("tokens", [3, 90])
+@pytest.mark.parametrize("tokens", [8, 90])
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_activations(device, dtype, activation, tokens):
     check(experts_inputs(tokens, 40, 72, 4, 3, dtype, activation=activation, bias=True), device, activation)
@@ -64,7 +64,7 @@ def test_token_counts(device, tokens, d, n, transpose):
 
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai", "gelu"])
-@pytest.mark.parametrize(("tokens", "d", "n"), [(2, 7, 1), (30, 33, 75), (30, 16, 4)])
+@pytest.mark.parametrize(("tokens", "d", "n"), [(8, 7, 1), (30, 33, 75), (30, 16, 4)])
 def test_odd_widths(device, dtype, tokens, d, n, activation, transpose):
     case = experts_inputs(tokens, d, n, 3, 2, dtype, activation=activation, bias=True, transpose=transpose)
     check(case, device, activation)

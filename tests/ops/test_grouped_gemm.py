@@ -98,13 +98,20 @@ def test_zeros_fail_the_rule(dtype):
         assert_within_rule(torch.zeros(4, dtype=dtype), exact.to(dtype), exact)
 
 
-def test_tf32_only_where_torch_allows_it(cuda, monkeypatch):
+@pytest.fixture
+def tf32():
+    before, torch.backends.cuda.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision, "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize("tile", ["sm80_128x128", "sm80_64x64", "sm80_16x32"])
+def test_tf32_where_torch_allows_it(cuda, tf32, tile):
     case = gemm_inputs([70, 9], 40, 200, torch.float32)
     exact, probe = outputs_and_gradients(
         reference.grouped_gemm, case | {name: case[name].double() for name in ("rows", "w")}
     )
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    actual, _ = outputs_and_gradients(mk.grouped_gemm, on(cuda, case), probe)
+    actual, _ = outputs_and_gradients(partial(mk.grouped_gemm, tile=tile), on(cuda, case), probe)
     for name in exact:
         assert 1e-5 < relative_error(actual[name], exact[name]) < 2**-10
 
