@@ -30,19 +30,18 @@ void run(const ExpertsForwardParams& params, Cuda target) {
                         .out = rows,
                         .follows_own_launch = true};
 
-  const auto decodes = [&](const gemm::Problem& problem) {
-    return gemm::choose_tile(problem, params.options, device_info(target.device)) == Tile::kDecode;
-  };
-  const bool in_place =
-      params.groups.num_rows > 0 && params.map.num_tokens <= kMostTokensCombinedInPlace && decodes(up) && decodes(down);
+  GemmOptions options = params.options;
+  const bool few_tokens = params.map.num_tokens <= kMostTokensCombinedInPlace && params.groups.num_rows > 0;
+  if (few_tokens && options.tile == Tile::kAutomatic) options.tile = Tile::kDecode;
+  const bool in_place = few_tokens && options.tile == Tile::kDecode;
   if (in_place) {
     down.combine.params = combine;
     down.combine.arrivals = target.scratch.array<int>(down.combine.segments());
     down.zero_spare_rows = true;
     up.combine = down.combine;
   }
-  gemm::run(up, params.options, target);
-  gemm::run(down, params.options, target);
+  gemm::run(up, options, target);
+  gemm::run(down, options, target);
   if (!in_place) run(combine, target);
 }
 

@@ -101,7 +101,7 @@ struct Problem {
   }
 };
 
-// The tile that the table in tile_choice.cu gives, unless the options force one.
+// The tile that the table in tile_choice.cu gives, unless the options force one that is built for the problem.
 Tile choose_tile(const Problem& problem, const GemmOptions& options, const DeviceInfo& device);
 
 void run(const Problem& problem, const GemmOptions& options, Cuda target);

@@ -40,6 +40,12 @@ class TileEpilogue {
     return Eight<T>::load(staged_ + row * C::kStagedStride + place);
   }
 
+  // This thread's first row, where `lanes` threads share one. Eight threads must read eight different 16-byte banks.
+  static MOE_DEVICE int first_row(uint32_t lanes) {
+    const uint32_t group = threadIdx.x / lanes;
+    return lanes >= 8 ? group : group / 8 * 8 + group * lanes % 8 + group % 8 * lanes / 8;
+  }
+
   MOE_DEVICE void stage(const typename C::Sums& sums) const {
     const int row = C::warp_row() + lane_index() / 4, place = C::warp_column() + lane_index() % 4 * 2;
     C::each_sum([&](int i, int j, int k) {
@@ -54,7 +60,7 @@ class TileEpilogue {
     const int place = threadIdx.x % kLanes * 8;
     const Span columns = C::columns_at(problem_, work_, place);
 #pragma unroll 2
-    for (int row = threadIdx.x / kLanes; row < rows(); row += C::kThreads / kLanes) {
+    for (int row = first_row(kLanes); row < rows(); row += C::kThreads / kLanes) {
       Place<T>(matrix, problem_.columns(), work_.rows.begin + row, columns, aligned_).store(staged(row, place));
     }
   }
@@ -66,7 +72,7 @@ class TileEpilogue {
     const int first = pre_columns(gating, width, place, false).begin,
               second = pre_columns(gating, width, place, true).begin;
 #pragma unroll 1
-    for (int row = threadIdx.x / lanes; row < rows(); row += C::kThreads / lanes) {
+    for (int row = first_row(lanes); row < rows(); row += C::kThreads / lanes) {
       store_activation<T>(problem_, aligned_, work_.rows.begin + row, work_.column_tile * width + place,
                           {staged(row, first), staged(row, second)});
     }
@@ -78,7 +84,7 @@ class TileEpilogue {
     const auto share = [&](int row) {
       return ActivationGradient<T>(problem_, aligned_, row, end, work_.column_tile * C::kColumns + place);
     };
-    int row = work_.rows.begin + threadIdx.x / kLanes;
+    int row = work_.rows.begin + first_row(kLanes);
     Pre<T> next_pre = share(row).load_pre();
     float next_weight = ActivationGradient<T>::routing_weight(problem_, row, end);
 #pragma unroll 1
@@ -87,7 +93,7 @@ class TileEpilogue {
       const float weight = next_weight;
       next_pre = share(row + kRowsAtOnce).load_pre();
       next_weight = ActivationGradient<T>::routing_weight(problem_, row + kRowsAtOnce, end);
-      share(row).store(pre, staged(min(row, end - 1) - work_.rows.begin, place), weight);
+      share(row).store(pre, staged((row - work_.rows.begin) % C::kRows, place), weight);
     }
   }
 
