@@ -1,13 +1,17 @@
 """Mixture-of-Experts layers for PyTorch on hand-written CUDA and CPU kernels."""
 
 from moe_kernels.build import build_info
+from moe_kernels.experts import Experts
 from moe_kernels.fp8 import dequantize_fp8, quantize_fp8
+from moe_kernels.layer import MoE
 from moe_kernels.ops.experts import fused_experts
 from moe_kernels.ops.grouped_gemm import grouped_gemm
 from moe_kernels.ops.permute import capacity_gather, capacity_scatter, permute, unpermute
 from moe_kernels.ops.plan import Plan, make_plan
 
 __all__ = [
+    "Experts",
+    "MoE",
     "Plan",
     "build_info",
     "capacity_gather",
