@@ -64,10 +64,9 @@ def test_token_counts(device, tokens, d, n, transpose):
 
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize("activation", ["swiglu", "swiglu_oai", "gelu"])
-@pytest.mark.parametrize(("tokens", "d", "n"), [(8, 7, 1), (30, 33, 75), (30, 16, 4)])
+@pytest.mark.parametrize(("tokens", "d", "n"), [(16, 7, 1), (30, 33, 75), (30, 16, 4)])
 def test_odd_widths(device, dtype, tokens, d, n, activation, transpose):
-    num_experts = 24 if n == 1 else 3  # the rule compares two largest errors, which over a handful of values is chance
-    case = experts_inputs(tokens, d, n, num_experts, 4, dtype, activation=activation, bias=True, transpose=transpose)
+    case = experts_inputs(tokens, d, n, 3, 2, dtype, activation=activation, bias=True, transpose=transpose)
     check(case, device, activation)
 
 

@@ -8,12 +8,12 @@
 
 namespace moe::gemm::sm80 {
 
-// Sums each kScaleBlock of the depth apart, then adds it to the total. That applies fp8's scales, and for fp32 keeps
+// Sums each block of the depth apart, then adds it to the total. That applies fp8's scales, and for fp32 keeps
 // the rounding error of a long reduction as low as that of a blocked BLAS.
 template <typename C>
 class BlockSums {
  public:
-  static constexpr int kSteps = kScaleBlock / C::kDepth;
+  static constexpr int kBlock = sizeof(typename C::T) == 4 ? 64 : kScaleBlock, kSteps = kBlock / C::kDepth;
   typename C::Sums sums = {};
 
   MOE_DEVICE BlockSums(const Problem& problem, const Work& work) {
@@ -32,7 +32,7 @@ class BlockSums {
   MOE_DEVICE void load_scales(int step) {
     if (step % kSteps != 0) return;
     MOE_UNROLL
-    for (int j = 0; j < C::kBlocksAcross; ++j) scale_[j] = scales_[scale_row_[j] + step / kSteps];
+    for (int j = 0; j < C::kBlocksAcross; ++j) scale_[j] = scales_[scale_row_[j] + step / (kScaleBlock / C::kDepth)];
   }
 
   MOE_DEVICE void end_step(int step, int steps, typename C::Sums& total) {
