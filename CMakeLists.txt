@@ -40,8 +40,9 @@ endfunction()
 add_cpu_level(Baseline cpu_sources)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_level(Avx2 cpu_sources -mavx2 -mfma -mf16c)
+  set(cpu_wide_sources ${cpu_gemm_sources} csrc/cpu/gate.cpp)
   # The bf16 instructions come only from intrinsics, in code that asks the processor for them first.
-  add_cpu_level(Avx512 cpu_gemm_sources -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c)
+  add_cpu_level(Avx512 cpu_wide_sources -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c)
   target_compile_definitions(moe_kernels PRIVATE MOE_WITH_AVX)
 endif()
 

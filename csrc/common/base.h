@@ -38,6 +38,18 @@ struct AnyFloats {
   DType dtype = DType::kFloat32;
 };
 
+// Expert ids from a caller. Null where the argument is absent.
+struct AnyIds {
+  const void* data = nullptr;
+  bool wide = false;  // int64, or else int32
+
+  // -1 where the id is out of range.
+  MOE_INLINE int at(int index, int num_experts) const {
+    const int64_t id = wide ? static_cast<const int64_t*>(data)[index] : static_cast<const int32_t*>(data)[index];
+    return in_range(id, num_experts) ? int(id) : -1;
+  }
+};
+
 template <typename... Parts>
 [[noreturn]] [[gnu::cold]] void fail(const Parts&... parts) {
   std::ostringstream message;

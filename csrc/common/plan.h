@@ -1,14 +1,13 @@
 // Sorting slots by expert, and dropping those that exceed a capacity.
 #pragma once
 
-#include "common/base.h"
+#include "common/gate.h"
 
 namespace moe {
 
 // The expert of each slot, and how slots compete: within a group of tokens, for one pool of neighbouring experts.
 struct Slots {
-  const void* ids;  // [num_tokens, k]. An id outside [0, num_experts) is skipped.
-  bool wide_ids;    // int64, or else int32
+  AnyIds ids;  // [num_tokens, k]. An id outside [0, num_experts) is skipped.
   int num_tokens, k, num_experts;
   int num_groups;  // equal runs of tokens; at least 1
   int pool_size;   // divides num_experts
@@ -19,10 +18,7 @@ struct Slots {
   MOE_INLINE int pool_of(int expert) const { return pool_size == 1 || expert < 0 ? expert : expert / pool_size; }
 
   // -1 where the slot is skipped.
-  MOE_INLINE int expert(int slot) const {
-    const int64_t id = wide_ids ? static_cast<const int64_t*>(ids)[slot] : static_cast<const int32_t*>(ids)[slot];
-    return in_range(id, num_experts) ? int(id) : -1;
-  }
+  MOE_INLINE int expert(int slot) const { return ids.at(slot, num_experts); }
   MOE_INLINE int pool(int slot) const { return pool_of(expert(slot)); }
 };
 
@@ -48,17 +44,13 @@ enum class Priority {
   kConfidence,  // first choices first, then the token with the larger key
 };
 
-// The least that the sum of a token's surviving weights counts for when they are divided by it.
-inline constexpr float kSurvivorsFloor = 0x1p-23f;
-
 // Each pool keeps the first `capacity` slots of each group in priority order. Then, in round r of `rounds`, each token
 // that still lacks an expert asks for its runner-up r, in token order.
 struct DropParams {
   Slots slots;
   int capacity, prefix_slack;
   Priority priority;
-  const float* keys;  // of slot (t, j) at t * key_stride + j, or at t * key_stride under kConfidence
-  int key_stride;
+  const float* keys;   // [num_tokens, k]. kConfidence reads the first column.
   const bool* exempt;  // [num_tokens], or null: under a keyed priority, tokens that go first and are never dropped
   int rounds;
   const int32_t* runners_up;       // [num_tokens, rounds]: valid ids, or -1
@@ -89,7 +81,7 @@ struct DropParams {
   MOE_INLINE uint64_t standing(int slot) const {
     const int token = slot / slots.k, choice = slot % slots.k;
     const bool by_choice = priority == Priority::kConfidence;
-    const float key = keys[int64_t{token} * key_stride + (by_choice ? 0 : choice)] + 0.0f;  // -0 becomes +0
+    const float key = keys[by_choice ? slot - choice : slot] + 0.0f;  // -0 becomes +0
     const uint32_t bits = __builtin_bit_cast(uint32_t, key);
     const uint32_t low = key != key ? 0 : bits >> 31 ? ~bits : bits | 1u << 31;
     const uint32_t high = uint32_t{exempt && exempt[token]} << 31 | (by_choice ? slots.k - choice : 0);
@@ -122,10 +114,10 @@ struct DropParams {
 
   MOE_INLINE void normalize_survivors(int token) const {
     float* const own = weights + token * slots.k;
-    float sum = 0;
+    double sum = 0;
     for (int j = 0; j < slots.k; ++j) sum += own[j];
-    const float factor = scale / (sum > kSurvivorsFloor ? sum : kSurvivorsFloor);
-    for (int j = 0; j < slots.k; ++j) own[j] = experts[token * slots.k + j] < 0 ? 0 : own[j] * factor;
+    const float divisor = sum < kSurvivorsFloor ? kSurvivorsFloor : float(sum);
+    for (int j = 0; j < slots.k; ++j) own[j] = experts[token * slots.k + j] < 0 ? 0 : own[j] / divisor * scale;
   }
 };
 MOE_DECLARE_KERNEL(DropParams);

@@ -18,12 +18,13 @@ __global__ void __launch_bounds__(kRankerThreads) drop_kernel(const __grid_const
   Ranker ranker(args.layout, shared);
   ptx::await_previous_kernel();
 
-  // Round -1 places the choices themselves.
+  // Round -1 places the choices themselves, or counts the ones that select_slots has placed.
   for (int round = args.decided && !args.rounds ? 0 : -1; round < args.rounds; ++round) {
     const int items = round < 0 ? tokens * args.slots.k : tokens;
     const auto pool_of = [&](int group, int item) {
-      return round < 0 ? args.slots.pool(args.slot_in_turn(group, item, tokens))
-                       : args.request(group * tokens + item, round);
+      if (round >= 0) return args.request(group * tokens + item, round);
+      const int slot = args.slot_in_turn(group, item, tokens);
+      return args.decided ? args.slots.pool_of(args.experts[slot]) : args.slots.pool(slot);
     };
     const auto held = [&](int group, int pool) {
       return round < 0 ? 0 : args.filled[(round & 1) * runs + group * pools + pool];

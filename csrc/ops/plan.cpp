@@ -16,13 +16,6 @@ int count_groups(const Call& call, const char* argument, int64_t num_tokens, Opt
   return num_tokens / *group_size;
 }
 
-Slots slots_of(const Call& call, const Tensor& experts, int64_t num_experts) {
-  const int64_t tokens = experts.size(0), k = experts.size(1);
-  check_range(call, "num_experts", num_experts, 1, kMaxExperts);
-  call.at_most("the number of slots, tokens * k,", std::max({tokens, k, tokens * k}), kMaxRows);
-  return {pointer(experts), experts.scalar_type() == ScalarType::Long, int(tokens), int(k), int(num_experts), 1, 1};
-}
-
 Priority priority_of(const Call& call, const std::string& name) {
   return option<Priority>(call, "priority", name, {"choice", "token", "prefix", "weight", "random", "confidence"});
 }
@@ -35,11 +28,7 @@ DropParams drop_params(const Call& call, Slots slots, int64_t capacity, Optional
   call.at_most("the number of places, experts * groups * capacity,",
                std::min(int64_t{slots.num_experts} * slots.num_groups, kMaxRows + 1) * std::max<int64_t>(capacity, 1),
                kMaxRows);
-  return {.slots = slots,
-          .capacity = int(capacity),
-          .prefix_slack = int(prefix_slack),
-          .priority = priority,
-          .key_stride = slots.k};
+  return {.slots = slots, .capacity = int(capacity), .prefix_slack = int(prefix_slack), .priority = priority};
 }
 
 void append_plan(const Call& call, Slots slots, OptionalInt capacity, OptionalInt group_size,
@@ -65,14 +54,23 @@ void append_plan(const Call& call, Slots slots, OptionalInt capacity, OptionalIn
 
 namespace {
 
+// One group, and one expert to a pool. Leaves the ids to the caller.
+Slots slots_of(const Call& call, const Tensor& experts, int64_t num_experts) {
+  const int64_t tokens = experts.size(0), k = experts.size(1);
+  check_range(call, "num_experts", num_experts, 1, kMaxExperts);
+  call.at_most("the number of slots, tokens * k,", std::max({tokens, k, tokens * k}), kMaxRows);
+  return {{}, int(tokens), int(k), int(num_experts), 1, 1};
+}
+
 std::vector<Tensor> make_plan(const Tensor& experts_in, int64_t num_experts, OptionalInt capacity,
                               OptionalInt group_size, std::string priority_name, const OptionalTensor& weights_in,
                               int64_t prefix_slack) {
   const Call call("make_plan", "experts", experts_in);
   call.check("experts", experts_in, {ScalarType::Int, ScalarType::Long}, "[tokens, k]", {kAny, kAny});
-  const Tensor experts = dense(experts_in);
   const Priority priority = priority_of(call, priority_name);
-  Slots slots = slots_of(call, experts, num_experts);
+  Slots slots = slots_of(call, experts_in, num_experts);
+  const Tensor experts = dense(experts_in);
+  slots.ids = any_ids(experts);
 
   OptionalTensor kept;
   if (capacity) {
@@ -84,7 +82,7 @@ std::vector<Tensor> make_plan(const Tensor& experts_in, int64_t num_experts, Opt
     drop.keys = pointer<float>(weights);
     drop.experts = pointer<int32_t>(kept);
     call.launch(drop);
-    slots = slots_of(call, *kept, num_experts);
+    slots.ids = any_ids(*kept);
   }
   std::vector<Tensor> results;
   append_plan(call, slots, capacity, group_size, results);

@@ -10,6 +10,8 @@ namespace moe {
 
 using OptionalInt = std::optional<int64_t>;
 
+inline AnyIds any_ids(const Tensor& ids) { return {pointer(ids), ids.scalar_type() == ScalarType::Long}; }
+
 // The index of `value` among `names`, as an enumerator.
 template <typename Enum>
 Enum option(const Call& call, const char* argument, const std::string& value,
@@ -27,9 +29,6 @@ void check_range(const Call& call, const char* argument, int64_t value, int64_t 
 
 // How many groups of `group_size` the tokens make: one if it is absent.
 int count_groups(const Call& call, const char* argument, int64_t num_tokens, OptionalInt group_size);
-
-// One group, and one expert to a pool. `experts` is checked and contiguous.
-Slots slots_of(const Call& call, const Tensor& experts, int64_t num_experts);
 
 Priority priority_of(const Call& call, const std::string& name);
 

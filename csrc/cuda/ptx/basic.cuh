@@ -17,6 +17,11 @@ MOE_DEVICE float reciprocal(float x) {
   return x;
 }
 
+MOE_DEVICE float sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Programmatic dependent launch. A kernel may start before the previous one in its stream has ended, and must not touch
 // global memory until this returns. It then lets the next kernel start in the same way.
 MOE_DEVICE void await_previous_kernel() {
