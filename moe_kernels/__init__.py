@@ -1,5 +1,6 @@
 """Mixture-of-Experts layers for PyTorch on hand-written CUDA and CPU kernels."""
 
+from moe_kernels import routers
 from moe_kernels.build import build_info
 from moe_kernels.experts import Experts
 from moe_kernels.fp8 import dequantize_fp8, quantize_fp8
@@ -8,11 +9,14 @@ from moe_kernels.ops.experts import fused_experts
 from moe_kernels.ops.grouped_gemm import grouped_gemm
 from moe_kernels.ops.permute import capacity_gather, capacity_scatter, permute, unpermute
 from moe_kernels.ops.plan import Plan, make_plan
+from moe_kernels.ops.route import Routing, route
+from moe_kernels.routers.update import update_routers
 
 __all__ = [
     "Experts",
     "MoE",
     "Plan",
+    "Routing",
     "build_info",
     "capacity_gather",
     "capacity_scatter",
@@ -22,5 +26,8 @@ __all__ = [
     "make_plan",
     "permute",
     "quantize_fp8",
+    "route",
+    "routers",
     "unpermute",
+    "update_routers",
 ]

@@ -1,0 +1,54 @@
+"""The router's projection, whose result is fp32 whatever the dtypes of its operands and whatever autocast says."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from moe_kernels.ops.library import needs_grad
+
+
+def project(x: Tensor, weight: Tensor) -> Tensor:
+    """`x` [..., d] times the transpose of `weight` [E, d]."""
+    if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(f"router: x must have shape [..., hidden_size = {weight.shape[1]}], got {list(x.shape)}")
+    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
+    if device != "meta" and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return project(x, weight)
+    if x.dtype == weight.dtype == torch.float32:
+        return F.linear(x, weight)
+    return (_Project.apply if needs_grad(x, weight) else _widened)(x, weight)
+
+
+def _has_fast_path(x: Tensor, weight: Tensor) -> bool:
+    return x.is_cuda and x.dtype == weight.dtype and x.element_size() == 2
+
+
+def _widened(x: Tensor, weight: Tensor) -> Tensor:
+    if _has_fast_path(x, weight):  # tensor cores, whose fp32 sums are stored unrounded
+        logits = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
+        return logits.view(*x.shape[:-1], weight.shape[0])
+    return F.linear(x.float(), weight.float())
+
+
+class _Project(torch.autograd.Function):
+    """Saves `x` itself, which the experts save too, and not an fp32 copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return _widened(x, weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        dtype = x.dtype if _has_fast_path(x, weight) else torch.float32
+        grad = grad.reshape(-1, weight.shape[0]).to(dtype)
+        grad_x = grad_weight = None
+        if ctx.needs_input_grad[0]:
+            grad_x = (grad @ weight.to(dtype)).to(x.dtype).view(x.shape)
+        if ctx.needs_input_grad[1]:
+            grad_weight = (grad.T @ x.reshape(-1, x.shape[-1]).to(dtype)).to(weight.dtype)
+        return grad_x, grad_weight
