@@ -1,0 +1,127 @@
+"""What the benchmark ran on, and the most that it can do."""
+
+import importlib.metadata
+import math
+import platform
+import re
+import time
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import moe_kernels as mk
+
+from .timing import Step, Timer
+
+COPY_BYTES = 256 << 20
+PACKAGES = {"torch", "transformers", "triton", "liger-kernel", "megatron-core", "sonic-moe"}
+
+
+class Machine:
+    def __init__(self, timer: Timer) -> None:
+        self.timer = timer
+        self.device = "cuda" if timer.cuda else "cpu"
+        self.notes: list[str] = []
+        self.gemm_rate = cache(self._gemm_rate)
+
+        source = torch.ones(COPY_BYTES, dtype=torch.uint8, device=self.device)
+        target = torch.ones_like(source)
+        self.copy_rates = {"torch": 2 * COPY_BYTES / self._fastest(lambda: target.copy_(source))}
+        self.card = None
+        if timer.cuda:
+            try:
+                self.copy_rates["cupy"] = _cupy_copy_rate()
+            except Exception as error:
+                self.notes.append(f"no copy rate from CuPy: {error}")
+            try:
+                self.card = Card()
+            except Exception as error:
+                self.notes.append(f"no clocks or energy from NVML: {error}")
+
+    @property
+    def copy_rate(self) -> float:
+        """Bytes read and written in a second."""
+        return max(self.copy_rates.values())
+
+    def floor(self, flops: float, moved_bytes: float, dtype: torch.dtype) -> float:
+        """The time of a task at the tighter of the two ceilings."""
+        return max(moved_bytes / self.copy_rate, flops / self.gemm_rate(dtype) if flops else 0)
+
+    def describe(self) -> dict[str, Any]:
+        installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
+        return {
+            "device": torch.cuda.get_device_name() if self.timer.cuda else _processor(),
+            "threads": torch.get_num_threads(),
+            "python": platform.python_version(),
+            "packages": {name: installed[name] for name in sorted(PACKAGES & installed.keys())},
+            "build": mk.build_info(),
+            "copy_bytes_per_second": self.copy_rates,
+            "card": self.card.describe() if self.card else None,
+            "notes": self.notes,
+        }
+
+    def _fastest(self, step: Step) -> float:
+        return min(self.timer.in_turns({"": step}, 0.3, cold=False)[""])
+
+    def _gemm_rate(self, dtype: torch.dtype) -> float:
+        """The best FLOP/s of square products, grown until one takes 20 ms. A processor may do better in fp32."""
+        rate, side, seconds = math.nan, 256, 0.0
+        while seconds < 0.02 and side <= 8192:
+            matrix = torch.randn(side, side, dtype=dtype, device=self.device)
+            seconds = self._fastest(lambda: matrix @ matrix.T)  # noqa: B023
+            rate, side = max(2 * side**3 / seconds, rate), 2 * side
+        return rate if self.timer.cuda or dtype == torch.float32 else max(rate, self.gemm_rate(torch.float32))
+
+
+class Card:
+    """The current CUDA device, as NVML sees it."""
+
+    def __init__(self) -> None:
+        import pynvml
+
+        pynvml.nvmlInit()
+        self.nvml = pynvml
+        uuid = torch.cuda.get_device_properties(torch.cuda.current_device()).uuid
+        self.handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")
+        self.state()
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.nvml.nvmlDeviceGetName(self.handle),
+            "driver": self.nvml.nvmlSystemGetDriverVersion(),
+            "power_limit_watts": self.nvml.nvmlDeviceGetEnforcedPowerLimit(self.handle) / 1e3,
+            "max_sm_mhz": self.nvml.nvmlDeviceGetMaxClockInfo(self.handle, self.nvml.NVML_CLOCK_SM),
+        }
+
+    def state(self) -> dict[str, int]:
+        """`throttling` is NVML's mask of reasons, without the one for an idle card."""
+        reasons = self.nvml.nvmlDeviceGetCurrentClocksEventReasons(self.handle)
+        return {
+            "sm_mhz": self.nvml.nvmlDeviceGetClockInfo(self.handle, self.nvml.NVML_CLOCK_SM),
+            "memory_mhz": self.nvml.nvmlDeviceGetClockInfo(self.handle, self.nvml.NVML_CLOCK_MEM),
+            "throttling": reasons & ~self.nvml.nvmlClocksEventReasonGpuIdle,
+        }
+
+    def joules(self, step: Step) -> float:
+        """Of one step, from half a second of them: the counter moves only every 20 to 100 ms."""
+        before, start, count = self.nvml.nvmlDeviceGetTotalEnergyConsumption(self.handle), time.perf_counter(), 0
+        while time.perf_counter() - start < 0.5:
+            step()
+            torch.cuda.synchronize()
+            count += 1
+        return (self.nvml.nvmlDeviceGetTotalEnergyConsumption(self.handle) - before) / 1e3 / count
+
+
+def _cupy_copy_rate() -> float:
+    import cupy
+    from cupyx.profiler import benchmark
+
+    with cupy.cuda.Device(torch.cuda.current_device()):
+        source, target = cupy.ones(COPY_BYTES, cupy.uint8), cupy.empty(COPY_BYTES, cupy.uint8)
+        return 2 * COPY_BYTES / float(benchmark(cupy.copyto, (target, source), n_repeat=20).gpu_times.min())
+
+
+def _processor() -> str:
+    return re.findall(r"model name\s*: (.*)|\Z", Path("/proc/cpuinfo").read_text())[0] or platform.machine()

@@ -1,0 +1,1 @@
+"""What users run today. Each module but `plain` adapts one package, and imports it only when it is called."""
