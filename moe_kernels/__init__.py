@@ -11,12 +11,14 @@ from moe_kernels.ops.permute import capacity_gather, capacity_scatter, permute, 
 from moe_kernels.ops.plan import Plan, make_plan
 from moe_kernels.ops.route import Routing, route
 from moe_kernels.routers.update import update_routers
+from moe_kernels.stats import RoutingStats
 
 __all__ = [
     "Experts",
     "MoE",
     "Plan",
     "Routing",
+    "RoutingStats",
     "build_info",
     "capacity_gather",
     "capacity_scatter",

@@ -16,6 +16,13 @@ int count_groups(const Call& call, const char* argument, int64_t num_tokens, Opt
   return num_tokens / *group_size;
 }
 
+Slots slots_of(const Call& call, const Tensor& experts, int64_t num_experts) {
+  const int64_t tokens = experts.size(0), k = experts.size(1);
+  check_range(call, "num_experts", num_experts, 1, kMaxExperts);
+  call.at_most("the number of slots, tokens * k,", std::max({tokens, k, tokens * k}), kMaxRows);
+  return {{}, int(tokens), int(k), int(num_experts), 1, 1};
+}
+
 Priority priority_of(const Call& call, const std::string& name) {
   return option<Priority>(call, "priority", name, {"choice", "token", "prefix", "weight", "random", "confidence"});
 }
@@ -53,14 +60,6 @@ void append_plan(const Call& call, Slots slots, OptionalInt capacity, OptionalIn
 }
 
 namespace {
-
-// One group, and one expert to a pool. Leaves the ids to the caller.
-Slots slots_of(const Call& call, const Tensor& experts, int64_t num_experts) {
-  const int64_t tokens = experts.size(0), k = experts.size(1);
-  check_range(call, "num_experts", num_experts, 1, kMaxExperts);
-  call.at_most("the number of slots, tokens * k,", std::max({tokens, k, tokens * k}), kMaxRows);
-  return {{}, int(tokens), int(k), int(num_experts), 1, 1};
-}
 
 std::vector<Tensor> make_plan(const Tensor& experts_in, int64_t num_experts, OptionalInt capacity,
                               OptionalInt group_size, std::string priority_name, const OptionalTensor& weights_in,

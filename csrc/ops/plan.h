@@ -30,6 +30,9 @@ void check_range(const Call& call, const char* argument, int64_t value, int64_t 
 // How many groups of `group_size` the tokens make: one if it is absent.
 int count_groups(const Call& call, const char* argument, int64_t num_tokens, OptionalInt group_size);
 
+// One group, and one expert to a pool. Leaves the ids to the caller.
+Slots slots_of(const Call& call, const Tensor& experts, int64_t num_experts);
+
 Priority priority_of(const Call& call, const std::string& name);
 
 // Checks the arguments that every capacity has. Leaves the keys and the outputs to the caller.

@@ -103,7 +103,7 @@ def route(
     logit_std: float = 0.0,
     selection: str = "top_k",
     gumbel: Tensor | None = None,
-    sinkhorn_iterations: int = 50,
+    sinkhorn_iterations: int = 30,
     expert_groups: int | None = None,
     groups_kept: int | None = None,
     group_top: int | None = None,

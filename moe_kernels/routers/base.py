@@ -77,7 +77,7 @@ class Router(nn.Module):
         self.jitter, self.balance_coef, self.z_coef = jitter, balance_coef, z_coef
         self.settings = settings
         self.pending: dict[str, Tensor] = {}
-        self.observer: Callable[[Routing, Tensor | None, int], None] | None = None  # see RoutingStats
+        self.observers: tuple[Callable[[Routing, Tensor | None, int], None], ...] = ()  # see RoutingStats
         # A wrong setting fails here, and not at the first batch.
         route(torch.empty(0, num_experts, device="cpu"), self.k, capacity=self.slots(1), **settings)
 
@@ -124,8 +124,8 @@ class Router(nn.Module):
 
         if self.training and self.pending and routing.weights.requires_grad:
             routing = self._tally_in_backward(routing, self.tally(routing, mask, settings))
-        if self.observer is not None:
-            self.observer(routing, mask, sequence)
+        for observe in self.observers:
+            observe(routing, mask, sequence)
         return routing
 
     # The hooks of a policy.

@@ -40,7 +40,8 @@ class SkyworkRouter(Router):
         self.squared_loss = squared_loss
         self._nominal = CapacityFactor("nominal_capacity_factor", nominal_capacity_factor)
         self.register_buffer("coef", torch.full((), max_coef, dtype=torch.float32, device=self.weight.device))
-        self.add_pending("dropped_and_offered", 2)
+        self.add_pending("dropped")
+        self.add_pending("offered")
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -54,16 +55,15 @@ class SkyworkRouter(Router):
         return replace(routing, aux_loss=routing.aux_loss + self.coef.clone() * loss)
 
     def tally(self, routing: Routing, mask: Tensor | None, settings: dict[str, Any]) -> dict[str, Tensor]:
-        offered = routing.counts.sum()
         if settings["capacity"] is None:
             nominal = self._nominal.slots(routing.choices.numel(), self.num_experts)
             dropped = (routing.counts - nominal).clamp(min=0).sum()
         else:
             lost = (routing.choices >= 0) & (routing.experts < 0)
             dropped = (lost if mask is None else lost & mask[:, None]).sum()
-        return {"dropped_and_offered": torch.stack([dropped, offered])}
+        return {"dropped": dropped, "offered": routing.counts.sum()}
 
     def update(self, totals: dict[str, Tensor]) -> None:
-        dropped, offered = totals["dropped_and_offered"]
+        dropped, offered = totals["dropped"], totals["offered"]
         target = (self.sensitivity * (dropped / offered).float()).clamp(max=self.max_coef)
         self.coef.lerp_(target.where(offered > 0, self.coef), 1 - self.momentum)
