@@ -124,12 +124,14 @@ struct ExactFragments {
     }
   }
 
+  // A slice is summed apart. One long chain would have twice the error of a BLAS's matrix-vector product.
   MOE_DEVICE void multiply(typename C::Sums& sums) const {
-    MOE_UNROLL
-    for (int depth = 0; depth < kDepth; ++depth) {
-      C::each_sum(
-          [&](int i, int j, int k) { sums[i][j][k] = fmaf(a[i][k / 2][depth], b[j][k % 2][depth], sums[i][j][k]); });
-    }
+    C::each_sum([&](int i, int j, int k) {
+      float slice = a[i][k / 2][0] * b[j][k % 2][0];
+      MOE_UNROLL
+      for (int depth = 1; depth < kDepth; ++depth) slice = fmaf(a[i][k / 2][depth], b[j][k % 2][depth], slice);
+      sums[i][j][k] += slice;
+    });
   }
 };
 
