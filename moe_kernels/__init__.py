@@ -1,6 +1,6 @@
 """Mixture-of-Experts layers for PyTorch on hand-written CUDA and CPU kernels."""
 
-from moe_kernels import routers
+from moe_kernels import parallel, routers
 from moe_kernels.build import build_info
 from moe_kernels.experts import Experts
 from moe_kernels.fp8 import dequantize_fp8, quantize_fp8
@@ -26,6 +26,7 @@ __all__ = [
     "fused_experts",
     "grouped_gemm",
     "make_plan",
+    "parallel",
     "permute",
     "quantize_fp8",
     "route",

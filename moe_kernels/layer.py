@@ -39,10 +39,16 @@ class MoE(nn.Module):
         `mask` [...] is true for real tokens. The others reach no routed expert, and count in no loss or capacity.
         """
         routing = self.router(x, mask)
-        y = self.experts(x.reshape(-1, x.shape[-1]), routing.experts, routing.weights, routing.plan).view(x.shape)
-        if self.mix is not None and self.shared is not None:
-            routed_share, shared_share = self.mix(x).softmax(-1).to(y.dtype).chunk(2, -1)
-            y = routed_share * y + shared_share * self.shared(x)
-        elif self.shared is not None:
-            y = y + self.shared(x)
-        return y, routing.aux_loss
+        inputs = (x.reshape(-1, x.shape[-1]), routing.experts, routing.weights, routing.plan)
+        shared = self.shared
+        if shared is None:
+            return self.experts(*inputs).view(x.shape), routing.aux_loss
+        if getattr(self.experts, "runs_alongside", False):  # the shared expert runs while tokens are in flight
+            y, y_shared = self.experts(*inputs, alongside=lambda tokens: shared(tokens.view(x.shape)))
+        else:
+            y, y_shared = self.experts(*inputs), shared(x)
+        y = y.view(x.shape)
+        if self.mix is None:
+            return y + y_shared, routing.aux_loss
+        routed_share, shared_share = self.mix(x).softmax(-1).to(y.dtype).chunk(2, -1)
+        return routed_share * y + shared_share * y_shared, routing.aux_loss
