@@ -43,7 +43,7 @@ class Dispatch:
             rows = min(tokens, slots)
             self.plan = _padded_plan(visits, size, rows)
             self.sent, self.received, self.num_slots = _swap(
-                torch.tensor([[rows, slots]] * size, device="cpu"), host_group(group)
+                torch.tensor([[rows, slots]] * size, dtype=torch.int32, device="cpu"), host_group(group)
             )
         else:
             plan = make_plan(visits, size)
@@ -63,7 +63,8 @@ class Dispatch:
         weights, seats = labels.tensor_split(2, 1)
         experts = seats.long() - (self.group.rank() * self.seats_per_rank + 1)
         # Most of the slots are for other ranks: left in the plan, they would each take a row of every activation.
-        return x, experts, weights, _first_rows(make_plan(experts, self.seats_per_rank), self.num_slots)
+        plan = _first_rows(make_plan(experts, self.seats_per_rank), self.num_slots)
+        return x, experts, weights.contiguous(), plan
 
     def combine(self, y: Tensor) -> Tensor:
         """Returns each row of `y` to its token's rank, and sums there."""

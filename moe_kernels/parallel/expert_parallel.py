@@ -1,5 +1,6 @@
 """A layer's experts, spread over ranks."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, cast
@@ -60,7 +61,8 @@ class ExpertParallel(Experts):
         vars(self).update({name: value for name, value in vars(experts).items() if not name.startswith("_")})
         self.mesh, self.max_tokens = mesh, max_tokens
         self.placement = self._in_order = Placement.in_order(self.num_experts, mesh.shape[-1])
-        self._seat_tables: tuple[Tensor, Tensor] | None = None
+        self._seat_tables: tuple[Tensor, Tensor] | None = None  # None while the experts are in order
+        self._has_trained = False
         for name, whole in experts._parameters.items():
             self.register_parameter(name, None if whole is None else _shard(whole, mesh))
         self.register_state_dict_post_hook(_save_in_expert_order)
@@ -84,7 +86,7 @@ class ExpertParallel(Experts):
         self._check(x, experts, weights, plan)
         places = None
         if plan is not None:
-            experts = experts.masked_fill(plan.row_of_slot < 0, -1)  # the plan may have dropped more than the ids show
+            experts = experts | (plan.row_of_slot >> 31)  # -1 where the plan drops a slot, in two launches
             places = None if plan.slot_of_place is None else plan.slot_of_place.shape[1]
         seats, group = self._seats_of(experts), self.group
         if group.size() == 1:
@@ -133,17 +135,24 @@ class ExpertParallel(Experts):
 
     def _local(self) -> Experts:
         """This rank's experts as plain tensors, with the settings: all that the methods of `Experts` read."""
-        has_spare_seats = self.w_up.shape[0] > self.num_experts
 
         def local(parameter: Any) -> Tensor:
             tensor = parameter.to_local()
             if not (tensor.requires_grad and torch.is_grad_enabled()):
                 return tensor
             # The parameter's mesh, not the layer's: FSDP takes the replicas' dimension away, and averages over it.
-            return AverageGradient.apply(tensor, parameter.device_mesh, has_spare_seats)
+            return AverageGradient.apply(tensor, parameter.device_mesh, self._on_gradient)
 
         tensors = {name: None if value is None else local(value) for name, value in self._parameters.items()}
         return cast(Experts, SimpleNamespace(**vars(self), **tensors))
+
+    def _on_gradient(self) -> None:
+        if self.w_up.shape[0] > self.num_experts:
+            raise RuntimeError(
+                "ExpertParallel: a placement with replicas is for serving, as training would draw the copies apart; "
+                "freeze the experts, or place them without replicas"
+            )
+        self._has_trained = True
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -183,6 +192,11 @@ class ExpertParallel(Experts):
         if isinstance(self, FSDPModule):
             self.reshard()
         self._check_placement(placement, optimizer)
+        if optimizer is None and self._has_trained and self.training and len(placement.seats) == self.w_up.shape[0]:
+            warnings.warn(
+                "ExpertParallel: moving experts in training without optimizer= leaves its state with the wrong experts",
+                stacklevel=3,
+            )
         for name, parameter in list(self.named_parameters()):
             moved = migrate(cast(DTensor, parameter), self.placement, placement, self.group)
             if moved.shape != parameter.shape:
@@ -190,7 +204,7 @@ class ExpertParallel(Experts):
                 continue
             parameter.copy_(moved)
             state = {} if optimizer is None else optimizer.state.get(parameter, {})
-            for _, tensor in expert_states({**state, "the gradient": parameter.grad}):
+            for _, tensor in expert_states({**state, ".grad": parameter.grad}):
                 tensor.copy_(migrate(tensor, self.placement, placement, self.group))
         self.placement = placement
         self._seat_tables = None if placement == self._in_order else _seat_tables(placement, self.w_up.device)
@@ -250,8 +264,7 @@ def _as_mesh(group: dist.ProcessGroup | DeviceMesh | None, device: torch.device)
 
 def _shard(whole: Tensor, mesh: DeviceMesh) -> nn.Parameter:
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
-    # Cloned because the broadcast to replicas writes into its argument.
-    source = whole.detach().clone(memory_format=torch.contiguous_format) if mesh.ndim > 1 else whole.detach()
+    source = whole.detach().clone(memory_format=torch.contiguous_format)  # the broadcast to replicas writes into it
     return nn.Parameter(distribute_tensor(source, mesh, placements), whole.requires_grad)
 
 

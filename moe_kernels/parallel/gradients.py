@@ -17,17 +17,13 @@ class AverageGradient(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, local: Tensor, mesh: DeviceMesh, has_spare_seats: bool) -> Tensor:
-        ctx.mesh, ctx.has_spare_seats = mesh, has_spare_seats
+    def forward(ctx: Any, local: Tensor, mesh: DeviceMesh, on_gradient: Callable[[], None]) -> Tensor:
+        ctx.mesh, ctx.on_gradient = mesh, on_gradient
         return local.view_as(local)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.has_spare_seats:
-            raise RuntimeError(
-                "ExpertParallel: a placement with replicas is for serving, as training would draw the copies apart; "
-                "freeze the experts, or place them without replicas"
-            )
+        ctx.on_gradient()
         mesh = ctx.mesh
         grad = grad.contiguous().div_(mesh.size())  # in place: the experts' backward pass made it for us alone
         if mesh.ndim == 2 and mesh.size(0) > 1:

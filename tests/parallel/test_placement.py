@@ -95,7 +95,8 @@ def test_gradients_move_with_their_experts(world):
     for experts in ([[7, 2, 1, 4], [0, 3, 6, 5]], [[5, 4, 0, 2], [1, 3, 7, 6]]):
         cases.loss_of(*layer(xs[dist.get_rank()])).backward()
         cases.backward_in_one_process(plain, xs)
-        layer.experts.place(Placement(experts))
+        with pytest.warns(UserWarning, match="without optimizer="):
+            layer.experts.place(Placement(experts))
         cases.assert_same_gradients(layer.experts, plain.experts)
 
 
