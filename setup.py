@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from setuptools import Extension, setup
+from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -37,7 +37,12 @@ class CMakeBuild(build_ext):
         subprocess.check_call(["cmake", "--build", self.build_temp])
 
 
+# A checkout's `bench` is installed as `moe_kernels.bench`.
+benchmarks = [f"moe_kernels.{name}" for name in find_packages(include=["bench", "bench.*"])]
+
 setup(
+    packages=find_packages(include=["moe_kernels", "moe_kernels.*"]) + benchmarks,
+    package_dir={"moe_kernels": "moe_kernels", "moe_kernels.bench": "bench"},
     ext_modules=[Extension("moe_kernels._build", sources=[])],
     cmdclass={"build_ext": CMakeBuild},
     setup_requires=[] if find_torch() else ["torch>=2.10"],

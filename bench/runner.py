@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import moe_kernels as mk
+from moe_kernels.build import usable_tiles
 
 from .contest import Benchmark, Builder, Call, Contest, OtherForm
 from .machine import Machine
@@ -97,9 +97,7 @@ def run(benchmark: Benchmark, workload: Workload, machine: Machine, method: Meth
 def _contenders(contest: Contest, method: Method, cuda: bool) -> list[tuple[Entry, Builder]]:
     ours = dict(contest.ours)
     if method.tiles and cuda and contest.tiled:
-        hopper = torch.cuda.get_device_capability()[0] == 9
-        tiles = [tile for tile in mk.build_info()["tiles"] if hopper or not tile.startswith("sm90")]
-        ours |= {tile: partial(contest.tiled, tile) for tile in tiles}
+        ours |= {tile: partial(contest.tiled, tile) for tile in usable_tiles("cuda")}
     peers = {name: builder for name, builder in contest.peers.items() if re.search(method.peers, name)}
     sides = {"ours": ours, "peer": peers, "yardstick": contest.yardsticks}
     return [(Entry(name, side), builder) for side, builders in sides.items() for name, builder in builders.items()]

@@ -3,6 +3,8 @@
 import importlib
 from typing import TypedDict
 
+import torch
+
 
 class BuildInfo(TypedDict):
     cuda_version: str | None
@@ -20,3 +22,10 @@ def build_info() -> BuildInfo:
         "cpu_level": build.cpu_level,
         "tiles": list(build.tiles),
     }
+
+
+def usable_tiles(device: torch.device | str) -> list[str]:
+    """The tiles that can be forced on a CUDA device."""
+    build = build_info()
+    hopper = "sm_90a" in build["architectures"] and torch.cuda.get_device_capability(device)[0] == 9
+    return [tile for tile in build["tiles"] if hopper or not tile.startswith("sm90")]

@@ -33,6 +33,8 @@ CheckedWeights::CheckedWeights(const Call& call, const char* name, const Tensor&
                "]");
   call.require(outputs <= kMaxWidth && inputs <= kMaxWidth, name, " must have sides of at most ", kMaxWidth, ", got ",
                outputs, " x ", inputs);
+  call.require(tensor.size(0) * std::max(outputs, inputs) <= kMaxRows, name, " must have at most ", kMaxRows,
+               " rows or columns in all its experts, got ", tensor.size(0), " x ", std::max(outputs, inputs));
 
   if (fp8) {
     call.require(outputs % 16 == 0 && inputs % 16 == 0, name,

@@ -36,6 +36,7 @@ Tensor grouped_outer(const Tensor& left_in, const Tensor& right_in, const Tensor
   const Tensor right = call.input("right", right_in, left.scalar_type(), "[rows, width]", {left.size(0), kAny});
   call.at_most("the width of right", right.size(1), kMaxWidth);
   const CheckedGroups groups = groups_of(call, offsets, left);
+  call.at_most("experts * the width of left", groups.groups.num_experts * left.size(1), kMaxRows);
   const GemmOptions options = checked_options(call, tile, allow_tf32);
 
   Tensor out = call.empty({groups.groups.num_experts, left.size(1), right.size(1)}, left.scalar_type());

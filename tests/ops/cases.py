@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import moe_kernels as mk
+from moe_kernels.build import usable_tiles
 from moe_kernels.reference.experts import GATED, UNGATED
 
 ACTIVATIONS = [*GATED, *UNGATED]
@@ -12,7 +13,7 @@ RAGGED = [0, 130, 0, 0, 1, 64, 257, 0]  # empty experts, and every kind of last 
 
 
 def skip_unless_card_runs(tile):
-    if tile.startswith("sm90") and torch.cuda.get_device_capability()[0] != 9:
+    if tile not in usable_tiles("cuda"):
         pytest.skip("needs a Hopper card")
 
 
