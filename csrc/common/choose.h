@@ -78,7 +78,8 @@ MOE_INLINE void limit_groups(const GateParams& params, Row& row) {
   const int groups = params.expert_groups, size = params.logits.num_experts / groups;
   const int start = row.team.bank() % size;
   const auto for_each_key = [&](int group, auto body) {
-    for (int i = start; i < start + size; ++i) body(row.keys[group * size + (i < size ? i : i - size)]);
+    Key* const keys = row.keys + group * size;
+    for (int i = 0, at = start; i < size; ++i, at = at + 1 < size ? at + 1 : 0) body(keys[at]);
   };
   for (int group = row.team.lane; group < groups; group += row.team.size) {
     row.group_keys[group] = key_of<Key>(

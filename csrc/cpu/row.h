@@ -161,7 +161,7 @@ class Row {
   }
 
   // Lanes past the last token repeat it.
-  void load_tokens(AnyFloats matrix, Vec* part, float /*padding*/) const {
+  [[gnu::noinline]] void load_tokens(AnyFloats matrix, Vec* part, float /*padding*/) const {
     with_type(matrix.dtype, [&]<typename T> {
       const T* rows[kLanes];
       for (int lane = 0; lane < kLanes; ++lane) {
@@ -180,7 +180,7 @@ class Row {
     });
   }
 
-  void store_tokens(AnyFloats matrix, const Vec* part) const {
+  [[gnu::noinline]] void store_tokens(AnyFloats matrix, const Vec* part) const {
     with_type(matrix.dtype, [&]<typename T> {
       T* const rows = static_cast<T*>(matrix.data) + int64_t{first_} * experts_;
       for_each_vector(experts_, [&](int64_t start, auto count) {
@@ -197,7 +197,7 @@ class Row {
   }
 
   // A tournament: each block of experts keeps its best, and only the blocks that have won play again.
-  void pick(int first, int last) const {
+  [[gnu::noinline]] void pick(int first, int last) const {
     const int blocks = blocks_;
     IntVec winner = {};
     for (int j = first; j < last; ++j) {

@@ -40,8 +40,7 @@ MOE_DEVICE void gate_tile(const Arguments& args, const TileSums& sums, int tile,
   for (int column = threadIdx.x; column < columns.num_ints(); column += kRowThreads) running.counters[column] = 0;
   __syncthreads();
   for (int first = begin; first < end; first += args.layout.rows) {
-    row.seek(first, end);
-    gate_row(args, row, running);
+    if (row.seek(first, end)) gate_row(args, row, running);
   }
 
   const int tokens = __reduce_add_sync(kAllLanes, running.tokens), picks = __reduce_add_sync(kAllLanes, running.picks);

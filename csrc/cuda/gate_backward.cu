@@ -14,8 +14,8 @@ __global__ void __launch_bounds__(kRowThreads, 2) gate_backward_kernel(const __g
   extern __shared__ __align__(16) int32_t shared[];
   Row row(args.logits, args.layout, shared);
   ptx::await_previous_kernel();
-  const int token = row.seek(blockIdx.x * args.layout.rows, args.logits.num_tokens);
-  gate_row_backward(args, row, token / args.group_tokens);
+  if (!row.seek(blockIdx.x * args.layout.rows, args.logits.num_tokens)) return;
+  gate_row_backward(args, row, row.token() / args.group_tokens);
 }
 
 }  // namespace

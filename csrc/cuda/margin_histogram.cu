@@ -21,8 +21,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) margin_histogram_kernel(const 
   for_each_in_grid(args.logits.num_experts * args.bins, [&](int bin) { args.histogram[bin] = 0; });
   sync_grid();
   for (int first = blockIdx.x * args.layout.rows; first < tokens; first += gridDim.x * args.layout.rows) {
-    row.seek(first, tokens);
-    margin_histogram_row(args, row);
+    if (row.seek(first, tokens)) margin_histogram_row(args, row);
   }
 }
 

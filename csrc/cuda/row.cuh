@@ -70,13 +70,15 @@ class Row {
         layout_(layout) {}
 
   // Puts the block's teams on the tokens from `first` on. Those at or past `end` repeat the last, and write nothing.
-  MOE_DEVICE int seek(int first, int end) {
+  // Returns false where the caller's warp has no part in any token, nor in any barrier, and may skip the work.
+  MOE_DEVICE bool seek(int first, int end) {
     present_ = first + team.index() < end;
     token_ = min(first + team.index(), end - 1);
     real = present_ && logits_.is_real(token_);
-    return token_;
+    return kWide || __any_sync(kAllLanes, present_);
   }
 
+  MOE_DEVICE int token() const { return token_; }
   MOE_DEVICE bool exists(int i) const { return expert(i) < logits_.num_experts; }
   static MOE_DEVICE float lane_of(float value, Token<1>) { return value; }
 

@@ -28,8 +28,7 @@ __global__ void __launch_bounds__(kRowThreads, 2) sinkhorn_kernel(const __grid_c
     __syncthreads();
     row.each([&](int i) { row.sums[i] = 0; });
     for (int first = blockIdx.x * args.layout.rows; first < tokens; first += gridDim.x * args.layout.rows) {
-      row.seek(first, tokens);
-      sinkhorn_row(args.logits, row, shift);
+      if (row.seek(first, tokens)) sinkhorn_row(args.logits, row, shift);
     }
     float* const block_sums = args.block_sums + iteration % 2 * gridDim.x * experts;
     row.total_sums(shared, [&](int expert, float total) { block_sums[blockIdx.x * experts + expert] = total; });

@@ -195,7 +195,7 @@ class Router(nn.Module):
         self.pending[name] = torch.zeros(shape, dtype=dtype, device=self.weight.device)
 
     def pending_on(self, device: torch.device) -> dict[str, Tensor]:
-        """`pending`, moved if need be: FSDP and `load_state_dict(assign=True)` move only parameters and buffers."""
+        """`pending`, moved if need be: FSDP moves only parameters and buffers."""
         for name, total in self.pending.items():
             if total.device != device:
                 self.pending[name] = torch.zeros_like(total, device=device) if total.is_meta else total.to(device)
@@ -208,18 +208,21 @@ class Router(nn.Module):
         return replace(routing, weights=weights, aux_loss=aux_loss)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
-        """Moves the buffers with the module, but keeps them fp32: in bf16, 0.75 + 0.001 is 0.75."""
         before = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
-        for name, moved in self.named_buffers(recurse=False):
-            if moved.dtype != torch.float32:
-                self._buffers[name] = before[name].to(moved.device, torch.float32)
-        self.pending_on(self.weight.device)
+        self._keep_fp32(before)
         return self
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         super()._load_from_state_dict(*args, **kwargs)
-        self._apply(lambda tensor: tensor)  # assign=True takes the checkpoint's dtype and device
+        self._keep_fp32(dict(self.named_buffers(recurse=False)))  # assign=True takes the checkpoint's dtype
+
+    def _keep_fp32(self, values: dict[str, Tensor]) -> None:
+        """Buffers follow the module's device, but not its dtype: in bf16, 0.75 + 0.001 is 0.75."""
+        for name, buffer in self.named_buffers(recurse=False):
+            if buffer.dtype != torch.float32:
+                self._buffers[name] = values[name].to(buffer.device, torch.float32)
+        self.pending_on(self.weight.device)
 
     def extra_repr(self) -> str:
         names = ["k", "capacity_factor", "eval_capacity_factor", "capacity", "jitter", "balance_coef", "z_coef"]
@@ -237,7 +240,7 @@ class _AddInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weights: Tensor, aux_loss: Tensor, total: Tensor, amount: Tensor) -> tuple[Tensor, Tensor]:
         ctx.total, ctx.amount = total, amount  # not saved tensors: other micro-batches change `total` meanwhile
-        return weights.view_as(weights), aux_loss.view_as(aux_loss)
+        return weights.detach(), aux_loss.detach()
 
     @staticmethod
     def backward(ctx: Any, grad_weights: Tensor, grad_aux_loss: Tensor) -> tuple[Tensor | None, ...]:

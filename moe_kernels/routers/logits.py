@@ -19,7 +19,8 @@ def project(x: Tensor, weight: Tensor) -> Tensor:
             return project(x, weight)
     if x.dtype == weight.dtype == torch.float32:
         return F.linear(x, weight)
-    return (_Project.apply if needs_grad(x, weight) else _widened)(x, weight)
+    logits = (_Project.apply if needs_grad(x, weight) else _widened)(x.reshape(-1, x.shape[-1]), weight)
+    return logits.view(*x.shape[:-1], weight.shape[0])
 
 
 def _has_fast_path(x: Tensor, weight: Tensor) -> bool:
@@ -28,8 +29,7 @@ def _has_fast_path(x: Tensor, weight: Tensor) -> bool:
 
 def _widened(x: Tensor, weight: Tensor) -> Tensor:
     if _has_fast_path(x, weight):  # tensor cores, whose fp32 sums are stored unrounded
-        logits = torch.mm(x.reshape(-1, x.shape[-1]), weight.T, out_dtype=torch.float32)
-        return logits.view(*x.shape[:-1], weight.shape[0])
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
     return F.linear(x.float(), weight.float())
 
 
@@ -45,10 +45,10 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
         dtype = x.dtype if _has_fast_path(x, weight) else torch.float32
-        grad = grad.reshape(-1, weight.shape[0]).to(dtype)
+        grad = grad.to(dtype)
         grad_x = grad_weight = None
         if ctx.needs_input_grad[0]:
-            grad_x = (grad @ weight.to(dtype)).to(x.dtype).view(x.shape)
+            grad_x = (grad @ weight.to(dtype)).to(x.dtype)
         if ctx.needs_input_grad[1]:
-            grad_weight = (grad.T @ x.reshape(-1, x.shape[-1]).to(dtype)).to(weight.dtype)
+            grad_weight = (grad.T @ x.to(dtype)).to(weight.dtype)
         return grad_x, grad_weight

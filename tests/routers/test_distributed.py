@@ -37,6 +37,7 @@ def check_wrapper(rank, wrap):
         mk.update_routers(wrapped)
         assert alone[0].bias.any()
         torch.testing.assert_close(list(model.buffers()), list(alone.buffers()))
+    model.load_state_dict(model.state_dict())
     for ours, theirs in zip(model.parameters(), alone.parameters(), strict=True):
         torch.testing.assert_close(getattr(ours.grad, "full_tensor", ours.grad.clone)(), theirs.grad)
 

@@ -78,6 +78,14 @@ def test_forward_passes_may_run_ahead_of_backward_passes(policy):
     torch.testing.assert_close(router.pending, in_turn.pending)
 
 
+def test_results_may_be_changed_in_place():
+    router = routers.DeepSeekV3Router(8, 4).bfloat16()
+    routing = router.route(router.logits(torch.randn(2, 3, 8).bfloat16()).mul_(2))
+    routing.aux_loss.add_(routing.weights.mul_(2)[:, 0].sum()).backward()
+    assert router.pending["counts"].sum() == 12
+    assert router.weight.grad.any()
+
+
 def step(router, call, x, mask):
     torch.manual_seed(1)
     router.zero_grad()
