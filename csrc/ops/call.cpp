@@ -1,6 +1,7 @@
 #include "ops/call.h"
 
 #include <dlfcn.h>
+#include <sys/mman.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
@@ -52,6 +53,19 @@ std::string shape_name(const Sizes& sizes) {
          "]";
 }
 
+constexpr int kMostAxes = 4;
+constexpr int64_t kHugePage = 2 << 20;
+
+// Faulting a large output in by small pages takes several times as long as writing it does.
+void prefer_huge_pages([[maybe_unused]] const Tensor& tensor) {
+#ifdef MADV_HUGEPAGE
+  const intptr_t begin = reinterpret_cast<intptr_t>(tensor.data_ptr());
+  const intptr_t first = ceil_div(begin, kHugePage) * kHugePage;
+  const intptr_t last = (begin + tensor.numel() * tensor.element_size()) / kHugePage * kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
+}
+
 std::string device_name(bool cuda, int index) { return cuda ? "cuda:" + std::to_string(index) : "cpu"; }
 
 }  // namespace
@@ -98,9 +112,20 @@ Tensor Call::floats(const char* name, const Tensor& tensor, const char* axes, Sh
 }
 
 Tensor Call::empty(Shape shape, ScalarType dtype) const {
-  using torch::headeronly::DeviceType;
-  return torch::stable::empty({shape.begin(), shape.size()}, dtype, std::nullopt,
-                              torch::stable::Device(cuda_ ? DeviceType::CUDA : DeviceType::CPU, device_));
+  at_most("the number of axes", shape.size(), kMostAxes);
+  int64_t strides[kMostAxes], elements = 1;
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    strides[axis] = elements;
+    elements *= std::max<int64_t>(shape.begin()[axis], 1);
+  }
+  // This entry point goes to the allocator; torch::stable::empty would box its arguments and look up an operator first.
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.begin(), strides, int32_t(dtype),
+                                                  cuda_ ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(),
+                                                  device_, &handle));
+  Tensor tensor(handle);
+  if (!cuda_ && elements >= kHugePage / 2) prefer_huge_pages(tensor);
+  return tensor;
 }
 
 #ifdef MOE_WITH_CUDA
