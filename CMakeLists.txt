@@ -30,7 +30,7 @@ set_target_properties(moe_kernels PROPERTIES BUILD_WITH_INSTALL_RPATH ON)
 # CPU kernels, once for each vector level. The baseline comes first: of an inline function that both levels emit, the
 # linker keeps the first copy, and that one must run on any processor.
 file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS csrc/cpu/*.cpp)
-file(GLOB cpu_gemm_sources CONFIGURE_DEPENDS csrc/cpu/gemm/*.cpp)
+file(GLOB cpu_wide_sources CONFIGURE_DEPENDS csrc/cpu/gemm/*.cpp csrc/cpu/permute.cpp)
 function(add_cpu_level level sources)
   add_library(cpu_${level} OBJECT ${${sources}})
   target_compile_definitions(cpu_${level} PRIVATE MOE_CPU_LEVEL=${level})
@@ -40,7 +40,7 @@ endfunction()
 add_cpu_level(Baseline cpu_sources)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_level(Avx2 cpu_sources -mavx2 -mfma -mf16c)
-  set(cpu_wide_sources ${cpu_gemm_sources} csrc/cpu/gate.cpp)
+  set(cpu_wide_sources ${cpu_wide_sources} csrc/cpu/gate.cpp)
   # The bf16 instructions come only from intrinsics, in code that asks the processor for them first.
   add_cpu_level(Avx512 cpu_wide_sources -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512bf16 -mfma -mf16c)
   target_compile_definitions(moe_kernels PRIVATE MOE_WITH_AVX)

@@ -91,8 +91,8 @@ struct Cuda {
   void run(const Params& params, Avx2 target);     \
   void run(const Params& params, Cuda target)
 
-// The same for a kernel in csrc/cpu/gemm, which is also compiled for AVX-512.
-#define MOE_DECLARE_GEMM_KERNEL(Params) \
+// The same for a kernel that CMakeLists.txt also compiles for AVX-512.
+#define MOE_DECLARE_WIDE_KERNEL(Params) \
   MOE_DECLARE_KERNEL(Params);           \
   void run(const Params& params, Avx512 target)
 

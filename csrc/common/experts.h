@@ -27,7 +27,7 @@ struct ExpertsForwardParams : ExpertsInputs {
   void* pre;  // [num_rows, up.outputs], or null. Rows past offsets[num_experts] are neither written nor read.
   void* y;    // [num_tokens, d]
 };
-MOE_DECLARE_GEMM_KERNEL(ExpertsForwardParams);
+MOE_DECLARE_WIDE_KERNEL(ExpertsForwardParams);
 
 // Each gradient has its input's shape and type, and is null where it is not wanted. The two weight gradients are dense,
 // and transposed in memory where their weights are. A slot with no row gets a weight gradient of zero.
@@ -38,6 +38,6 @@ struct ExpertsBackwardParams : ExpertsInputs {
   AnyFloats grad_weights;
   void *grad_up, *grad_down, *grad_up_bias, *grad_down_bias;
 };
-MOE_DECLARE_GEMM_KERNEL(ExpertsBackwardParams);
+MOE_DECLARE_WIDE_KERNEL(ExpertsBackwardParams);
 
 }  // namespace moe

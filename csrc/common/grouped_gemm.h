@@ -46,7 +46,7 @@ struct GroupedGemmParams {
   void* out;         // [num_rows, outputs]
   GemmOptions options;
 };
-MOE_DECLARE_GEMM_KERNEL(GroupedGemmParams);
+MOE_DECLARE_WIDE_KERNEL(GroupedGemmParams);
 
 // out[e] = left[e's rows]^T @ right[e's rows]: the gradient of the weights. Zero for an expert with no rows.
 struct GroupedOuterParams {
@@ -58,7 +58,7 @@ struct GroupedOuterParams {
   void* out;  // [num_experts, left_width, right_width]
   GemmOptions options;
 };
-MOE_DECLARE_GEMM_KERNEL(GroupedOuterParams);
+MOE_DECLARE_WIDE_KERNEL(GroupedOuterParams);
 
 // out[e] = the sum of e's rows: the gradient of the bias.
 struct GroupedSumParams {
@@ -68,6 +68,6 @@ struct GroupedSumParams {
   int width;
   void* out;  // [num_experts, width]
 };
-MOE_DECLARE_GEMM_KERNEL(GroupedSumParams);
+MOE_DECLARE_WIDE_KERNEL(GroupedSumParams);
 
 }  // namespace moe

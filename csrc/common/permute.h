@@ -25,7 +25,7 @@ struct PermuteParams {
   const void* other;  // [num_rows, width], or null
   AnyFloats dots;     // [num_tokens, k], where there is `other`
 };
-MOE_DECLARE_KERNEL(PermuteParams);
+MOE_DECLARE_WIDE_KERNEL(PermuteParams);
 
 // y[t] = sum over j, in order and in fp32, of weights[t, j] * rows[row_of_slot[t, j]].
 struct UnpermuteParams {
@@ -36,6 +36,6 @@ struct UnpermuteParams {
   AnyFloats weights;  // [num_tokens, k], or null for ones
   void* y;            // [num_tokens, width]
 };
-MOE_DECLARE_KERNEL(UnpermuteParams);
+MOE_DECLARE_WIDE_KERNEL(UnpermuteParams);
 
 }  // namespace moe

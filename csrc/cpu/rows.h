@@ -15,6 +15,10 @@ void fill_zeros(T* to, int64_t count) {
                [=](int64_t begin, int64_t end) { std::memset(to + begin, 0, (end - begin) * sizeof(T)); });
 }
 
+inline void fill_zeros(AnyFloats to, int64_t count) {
+  fill_zeros(static_cast<char*>(to.data), count * size_of(to.dtype));
+}
+
 template <typename T>
 float dot(const T* a, const T* b, int64_t width) {
   Vec sums[4] = {};

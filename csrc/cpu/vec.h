@@ -126,6 +126,31 @@ MOE_INLINE void store(Float16* to, Vec value) {
 #endif
 }
 
+inline constexpr int kCacheLine = 64;
+
+// The address may lie outside any tensor.
+MOE_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
+}
+
+// Writes to memory past the caches, where the level can. `to` is aligned to a vector, and the thread calls
+// finish_streaming() before another may read it.
+MOE_INLINE void stream(float* to, Vec value) {
+#if defined(__AVX512F__)
+  _mm512_stream_ps(to, value);
+#elif defined(__AVX2__)
+  _mm256_stream_ps(to, value);
+#else
+  store(to, value);
+#endif
+}
+
+MOE_INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}
+
 // The value that storing as a T would leave.
 template <typename T>
 MOE_INLINE Vec rounded(Vec value) {
@@ -176,14 +201,17 @@ constexpr int other_half(int lane) {
   return lane ^ kHalf;
 }
 
-template <int kHalf = kLanes / 2>
-MOE_INLINE float sum_lanes(Vec value) {
-  if constexpr (kHalf == 0) {
-    return value[0];
+// Adds the upper half of the lanes to the lower, until kLeft are left.
+template <int kLeft, int kHalf = kLanes / 2>
+MOE_INLINE Vec fold(Vec value) {
+  if constexpr (kHalf < kLeft) {
+    return value;
   } else {
-    return sum_lanes<kHalf / 2>(value + shuffle<other_half<kHalf>>(value, value));
+    return fold<kLeft, kHalf / 2>(value + shuffle<other_half<kHalf>>(value, value));
   }
 }
+
+MOE_INLINE float sum_lanes(Vec value) { return fold<1>(value)[0]; }
 
 MOE_INLINE float read(AnyFloats floats, int64_t index) {
   return with_type(floats.dtype, [&]<typename T> { return load(static_cast<const T*>(floats.data) + index, 1)[0]; });
