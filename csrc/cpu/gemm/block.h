@@ -2,7 +2,7 @@
 // buffers, and the register tile that fills them.
 #pragma once
 
-#include "cpu/gemm/words.h"
+#include "cpu/gemm/operand.h"
 
 namespace moe::inline MOE_CPU {
 
@@ -28,6 +28,30 @@ struct alignas(64) Workspace {
 // Between rows of Workspace::sums: whole panels, and an odd number of vectors so that rows fall into different sets.
 inline int sums_stride(const Block& block) {
   return ceil_div(block.columns.size(), kPanelColumns) * kPanelColumns + kLanes;
+}
+
+template <typename T>
+T* out_at(const Product& product, int64_t row, int column) {
+  return static_cast<T*>(product.out) + row * product.columns + column;
+}
+
+template <typename T>
+const T* bias_at(const Product& product, int column) {
+  return product.bias ? static_cast<const T*>(product.bias) + column : nullptr;
+}
+
+// Adds the bias to some columns of the block's finished sums, and rounds them into the output.
+template <typename T>
+void write_out(const Block& block, Range columns, const Workspace& space) {
+  const T* const bias = bias_at<T>(*block.product, columns.begin);
+  const float* sums = space.sums + (columns.begin - block.columns.begin);
+  for (int row = block.rows.begin; row < block.rows.end; ++row, sums += sums_stride(block)) {
+    T* const out = out_at<T>(*block.product, row, columns.begin);
+    for_each_vector(columns.size(), [=](int64_t i, auto count) {
+      const Vec sum = load(sums + i, count);
+      store(out + i, bias ? sum + load(bias + i, count) : sum, count);
+    });
+  }
 }
 
 // Calls body.template operator()<count>(), for a count from 1 to kMost.
@@ -66,17 +90,21 @@ struct RegisterTile {
     }
   }
 
-  MOE_INLINE void write(float* to, int stride, bool first) {
-    if (!first) for_each(to, stride, [](float* at, Vec& sum) MOE_INLINE_LAMBDA { sum += load(at); });
-    for_each(to, stride, [](float* at, Vec& sum) MOE_INLINE_LAMBDA { store(at, sum); });
+  template <typename T>
+  MOE_INLINE void add_from(const T* from, int64_t stride) {
+    MOE_UNROLL
+    for (int row = 0; row < kRows; ++row, from += stride) {
+      MOE_UNROLL
+      for (int v = 0; v < kTileVectors; ++v) sums[row][v] += load(from + v * kLanes);
+    }
   }
 
-  template <typename T, typename Body>
-  MOE_INLINE void for_each(T* to, int64_t stride, const Body& body) {
+  template <typename T>
+  MOE_INLINE void store_to(T* to, int64_t stride) const {
     MOE_UNROLL
-    for (int row = 0; row < kRows; ++row) {
+    for (int row = 0; row < kRows; ++row, to += stride) {
       MOE_UNROLL
-      for (int v = 0; v < kTileVectors; ++v) body(to + row * stride + v * kLanes, sums[row][v]);
+      for (int v = 0; v < kTileVectors; v += 2) Words::store_two(to + v * kLanes, sums[row][v], sums[row][v + 1]);
     }
   }
 

@@ -69,9 +69,7 @@ class Backward {
       zero(params_.grad_up_bias, pre_width_);
       zero(params_.grad_down_bias, d_);
     }
-    if (const AnyFloats grad = params_.grad_weights; grad.data) {
-      fill_zeros(static_cast<char*>(grad.data), params_.map.num_tokens * params_.map.k * size_of(grad.dtype));
-    }
+    if (params_.grad_weights.data) fill_zeros(params_.grad_weights, params_.map.num_tokens * params_.map.k);
   }
 
   void differentiate(const Wave& wave) const {

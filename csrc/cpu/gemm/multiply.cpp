@@ -1,11 +1,13 @@
 // Cuts products into blocks, which threads take from one queue. A block is summed in fp32 by the streamed or the packed
 // kernel and then rounded into the output. Depth is never divided between threads, so their number changes no bits.
+// Where torch's BLAS has the faster unit, the large products go to it instead, one after another.
 #include "cpu/gemm/multiply.h"
 
 #include <atomic>
 #include <memory>
 #include <vector>
 
+#include "common/blas.h"
 #include "common/threads.h"
 #include "cpu/gemm/packed.h"
 #include "cpu/gemm/streamed.h"
@@ -15,6 +17,7 @@ namespace {
 
 constexpr double kLeastCostOfThread = 1 << 20;  // some tens of microseconds
 constexpr int kBlocksOfThread = 6;
+constexpr int kLeastBlasSide = 32;
 
 // In multiply-adds. Reading `b` and writing `out` cost as much as a few more rows and a little more depth.
 double cost_of(int rows, int columns, int depth) { return (rows + 12.0) * columns * (depth + 12.0); }
@@ -41,36 +44,23 @@ Workspace& workspace() {
   return *space;
 }
 
-template <typename T>
-void write_out(const Block& block, const float* sums) {
-  const Product& product = *block.product;
-  const T* const bias = product.bias ? static_cast<const T*>(product.bias) + block.columns.begin : nullptr;
-  for (int64_t row = block.rows.begin; row < block.rows.end; ++row, sums += sums_stride(block)) {
-    T* const out = static_cast<T*>(product.out) + row * product.columns + block.columns.begin;
-    for_each_vector(block.columns.size(), [=](int64_t i, auto count) {
-      const Vec sum = load(sums + i, count);
-      store(out + i, bias ? sum + load(bias + i, count) : sum, count);
-    });
-  }
-}
-
 template <typename T, typename Words>
 void compute(const Block& block, bool batch_invariant) {
   const Product& product = *block.product;
   Workspace& space = workspace();
   const auto sum = [&](const auto& b) {
     const Operand<Words, T> a(product.a, product.depth);
-    if (product.rows <= kStreamedRows && !batch_invariant) return multiply_streamed(block, a, b, space);
+    if (is_worth_streaming(product) && !batch_invariant) return multiply_streamed(block, a, b, space);
     multiply_packed(block, a, b, space);
   };
   if (product.depth == 0) {
     std::fill_n(space.sums, block.rows.size() * sums_stride(block), 0.0f);
+    write_out<T>(block, block.columns, space);
   } else if (product.b.scales) {
     sum(Operand<Words, Float8>(product.b, product.depth));
   } else {
     sum(Operand<Words, T>(product.b, product.depth));
   }
-  write_out<T>(block, space.sums);
 }
 
 auto* kernel_for(DType dtype) {
@@ -80,9 +70,7 @@ auto* kernel_for(DType dtype) {
   return with_type(dtype, []<typename T> { return &compute<T, FloatWords>; });
 }
 
-}  // namespace
-
-void multiply(DType dtype, std::span<const Product> products, bool batch_invariant) {
+void multiply_here(DType dtype, std::span<const Product> products, bool batch_invariant) {
   double cost = 0;
   for (const Product& product : products) cost += cost_of(product.rows, product.columns, product.depth);
   const int threads = std::clamp<double>(cost / kLeastCostOfThread, 1, thread_count());
@@ -97,6 +85,18 @@ void multiply(DType dtype, std::span<const Product> products, bool batch_invaria
     for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < blocks.size();)
       kernel(blocks[i], batch_invariant);
   });
+}
+
+}  // namespace
+
+void multiply(DType dtype, std::span<const Product> products, bool batch_invariant) {
+  if (batch_invariant || !blas_is_faster(dtype)) return multiply_here(dtype, products, batch_invariant);
+  std::vector<Product> kept;
+  for (const Product& product : products) {
+    const bool large = std::min({product.rows, product.columns, product.depth}) >= kLeastBlasSide;
+    large && !product.b.scales ? blas_multiply(dtype, product) : kept.push_back(product);
+  }
+  multiply_here(dtype, kept, false);
 }
 
 }  // namespace moe::inline MOE_CPU

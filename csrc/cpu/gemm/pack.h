@@ -2,7 +2,7 @@
 // block is moved in squares of kLanes x kLanes words, which are turned in registers if the two orders differ.
 #pragma once
 
-#include "cpu/gemm/words.h"
+#include "cpu/gemm/operand.h"
 
 namespace moe::inline MOE_CPU {
 
@@ -44,27 +44,34 @@ enum class Order {
   kByDepth,  // to[word * stride + line]
 };
 
-// `lines` and `depths` count what is left of the block from this square on.
+// Moves one square, or as many along the depth as the source reads at once.
+// `lines` and `depths` count what is left of the block from here on.
 template <Order kOrder, bool kTransposed, typename Source>
 MOE_INLINE void pack_square(const Source& source, int line, int depth, int lines, int depths, float* to, int stride) {
   using Words = typename Source::Words;
-  constexpr bool kTurned = kTransposed != (kOrder == Order::kByDepth);
+  constexpr int kSquares = Source::Reader::kVectors;
   const auto* const from = source.at(line, depth);
   const int64_t step = source.stride;
-  const float scale = source.scale(line, depth);
-  Vec square[kLanes];
+  const auto reader = source.reader(line, depth);
+  Vec squares[kSquares][kLanes];
   MOE_UNROLL
   for (int i = 0; i < kLanes; ++i) {
+    Vec words[kSquares] = {};
     if constexpr (kTransposed) {
       const int first = i * Words::kDepth;
-      square[i] = first < depths ? Words::across(from + first * step, step, lines, depths - first) : Vec{};
-    } else {
-      square[i] = i < lines ? Words::along(from + i * step, depths, scale) : Vec{};
+      if (first < depths) words[0] = Words::across(from + first * step, step, lines, depths - first);
+    } else if (i < lines) {
+      reader.along(from + i * step, depths, words);
     }
+    MOE_UNROLL
+    for (int square = 0; square < kSquares; ++square) squares[square][i] = words[square];
   }
-  if constexpr (kTurned) transpose(square);
   MOE_UNROLL
-  for (int i = 0; i < kLanes; ++i) store(to + i * stride, square[i]);
+  for (int square = 0; square < kSquares; ++square, to += kOrder == Order::kByLine ? kLanes : kLanes * stride) {
+    if constexpr (kTransposed != (kOrder == Order::kByDepth)) transpose(squares[square]);
+    MOE_UNROLL
+    for (int i = 0; i < kLanes; ++i) store(to + i * stride, squares[square][i]);
+  }
 }
 
 template <Order kOrder, bool kTransposed, typename Source>
@@ -78,19 +85,19 @@ void pack_squares(const Source source, Range lines, Range depths, float* to, int
   const auto move = [&](int line, int depth) MOE_INLINE_LAMBDA {
     const int place = line - lines.begin, word = (depth - depths.begin) / Source::Words::kDepth;
     float* const square = to + (kOrder == Order::kByLine ? place * stride + word : word * stride + place);
-    if (lines.end - line >= kLanes && depths.end - depth >= Source::kVectorDepth) {
+    if (lines.end - line >= kLanes && depths.end - depth >= Source::kReadDepth) {
       pack_square<kOrder, kTransposed>(source, line, depth, kWhole, kWhole, square, stride);
     } else {
       pack_edge<kOrder, kTransposed>(source, line, depth, lines.end - line, depths.end - depth, square, stride);
     }
   };
   if constexpr (kTransposed) {
-    for (int depth = depths.begin; depth < depths.end; depth += Source::kVectorDepth) {
+    for (int depth = depths.begin; depth < depths.end; depth += Source::kReadDepth) {
       for (int line = lines.begin; line < lines.end; line += kLanes) move(line, depth);
     }
   } else {
     for (int line = lines.begin; line < lines.end; line += kLanes) {
-      for (int depth = depths.begin; depth < depths.end; depth += Source::kVectorDepth) move(line, depth);
+      for (int depth = depths.begin; depth < depths.end; depth += Source::kReadDepth) move(line, depth);
     }
   }
 }

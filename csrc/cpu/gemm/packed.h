@@ -1,48 +1,31 @@
-// A block of many rows, bound by arithmetic. For each chunk of depth, `a` is packed once; then each panel of `b` is
-// packed into L1 and met by every tile of rows, while the next panel is fetched from memory.
+// A block of many rows, bound by arithmetic. Depth is taken in spans of as many chunks as there is room for of `a`,
+// which is packed once. Each panel of `b` is then packed into L1 a chunk at a time and met by every tile of rows, while
+// the next panel is fetched from memory.
 // Each sum runs through the chunks in order, so its bits do not depend on the block that it falls in.
 #pragma once
 
 #include "cpu/gemm/block.h"
 #include "cpu/gemm/pack.h"
+#include "cpu/gemm/prefetcher.h"
 
 namespace moe::inline MOE_CPU {
 
-// Asks for the cache lines of a panel a few at a time, so that the requests are spread over `steps` calls of step().
-class Prefetcher {
- public:
-  Prefetcher() = default;
+inline constexpr int kSpanChunks = 8;  // two panels of this depth stay in L2
+inline constexpr int kStepWords = 4;   // of depth, between prefetches; packing pads to a multiple of it
 
-  template <typename Source>
-  Prefetcher(const Source& source, Range lines, Range depths, int steps) {
-    const auto* const first = source.at(lines.begin, depths.begin);
-    const uintptr_t address = reinterpret_cast<uintptr_t>(first);
-    run_ = address & -kLine;
-    run_bytes_ = address - run_ + (source.transposed ? lines : depths).size() * sizeof *first;
-    stride_ = source.stride * sizeof *first;
-    runs_left_ = (source.transposed ? depths : lines).size();
-    rate_ = ceil_div(runs_left_ * ceil_div(run_bytes_, kLine), steps);
-  }
-
-  MOE_INLINE void step() {
-    for (int i = 0; i < rate_ && runs_left_ > 0; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(run_ + offset_), 0, 2);
-      offset_ += kLine;
-      if (offset_ >= run_bytes_) offset_ = 0, run_ += stride_, --runs_left_;
-    }
-  }
-
- private:
-  static constexpr int kLine = 64;
-  uintptr_t run_ = 0;
-  int64_t stride_ = 0;
-  int offset_ = 0, run_bytes_ = 0, runs_left_ = 0, rate_ = 0;
+// Where the tiles of one chunk and panel go. Rows count from the block's first.
+template <typename T>
+struct Destination {
+  float* sums;
+  int sums_stride;
+  bool first;  // `sums` holds nothing yet
+  T* out;      // not null where the tiles are finished, and go straight from registers to the output
+  int64_t out_stride;
+  const T* bias;
 };
 
-inline constexpr int kStepWords = 4;  // of depth, between prefetches; packing pads to a multiple of it
-
-template <typename Words, int kRows>
-[[gnu::noinline]] void multiply_tile(const float* a, const float* panel, int steps, float* sums, int stride, bool first,
+template <typename Words, int kRows, typename T>
+[[gnu::noinline]] void multiply_tile(const float* a, const float* panel, int steps, const Destination<T>& to, int row,
                                      Prefetcher& shared_prefetcher) {
   Prefetcher prefetcher = shared_prefetcher;
   RegisterTile<Words, kRows> tile;
@@ -53,41 +36,73 @@ template <typename Words, int kRows>
       tile.add(a, kChunkWords, [&](int v) MOE_INLINE_LAMBDA { return load(panel + v * kLanes); });
     }
   } while (--steps > 0);
-  tile.write(sums, stride, first);
   shared_prefetcher = prefetcher;
+
+  float* const sums = to.sums + row * to.sums_stride;
+  if (!to.first) tile.add_from(sums, to.sums_stride);
+  if (!to.out) return tile.store_to(sums, to.sums_stride);
+  if (to.bias) tile.add_from(to.bias, 0);
+  tile.store_to(to.out + row * to.out_stride, to.out_stride);
 }
 
-template <typename A, typename B>
-void multiply_packed(const Block& block, const A& a, const B& b, Workspace& space) {
-  using Words = typename A::Words;
-  constexpr int kChunkDepth = kChunkWords * Words::kDepth;
-  const Range all_depths{0, block.product->depth}, columns = block.columns;
-  const int rows = block.rows.size(), stride = sums_stride(block);
+// How many steps are summed in registers before they join the total. Two levels of short sums lose less than one long
+// one. Chunks give those levels to a deep product; a very shallow projection in fp32 gets them from here.
+template <typename T>
+int steps_of_run(const Product& product) {
+  const bool shallow = std::is_same_v<T, float> && !product.a.transposed && product.depth < 64;
+  return shallow ? 1 : kChunkWords / kStepWords;
+}
 
-  for (int depth = 0; depth < all_depths.end; depth += kChunkDepth) {
-    const Range depths = all_depths.part(depth, kChunkDepth);
-    const int steps = ceil_div(depths.size(), kStepWords * Words::kDepth),
-              all_steps = steps * ceil_div(rows, kTileRows);
-    pack<Order::kByLine>(a, block.rows, depths, space.a, kChunkWords);
+template <typename Words, typename T, typename B>
+void multiply_packed(const Block& block, const Operand<Words, T>& a, const B& b, Workspace& space) {
+  constexpr int kChunkDepth = kChunkWords * Words::kDepth, kStepDepth = kStepWords * Words::kDepth;
+  const Product& product = *block.product;
+  const Range all_depths{0, product.depth}, columns = block.columns;
+  const int rows = block.rows.size(), padded_rows = ceil_div(rows, kLanes) * kLanes, stride = sums_stride(block);
+  // A longer span reads longer runs of `b`, unless that is transposed.
+  const int span_depth = kChunkDepth * (b.transposed ? 1 : std::min(kSpanChunks, kBlockRows / padded_rows));
+  const int run_steps = steps_of_run<T>(product);
+
+  for (int start = 0; start < all_depths.end; start += span_depth) {
+    const Range span = all_depths.part(start, span_depth);
+    const auto for_each_chunk = [&](const auto& body) {
+      float* packed_a = space.a;
+      for (int depth = span.begin; depth < span.end; depth += kChunkDepth, packed_a += padded_rows * kChunkWords) {
+        body(span.part(depth, kChunkDepth), packed_a);
+      }
+    };
+    for_each_chunk([&](Range chunk, float* to) { pack<Order::kByLine>(a, block.rows, chunk, to, kChunkWords); });
 
     for (int column = columns.begin; column < columns.end; column += kPanelColumns) {
       const Range panel = columns.part(column, kPanelColumns);
-      if (panel.size() < kPanelColumns) std::fill_n(space.panel, steps * kStepWords * kPanelColumns, 0.0f);
-      pack<Order::kByDepth>(b, panel, depths, space.panel, kPanelColumns);
+      const bool last = panel.end == columns.end;
+      Prefetcher next(b, columns.part(last ? columns.begin : panel.end, kPanelColumns),
+                      last ? all_depths.part(span.end, span_depth) : span,
+                      ceil_div(span.size(), kStepDepth) * ceil_div(rows, kTileRows));
+      const bool whole = panel.size() == kPanelColumns;
 
-      Prefetcher next;
-      if (panel.end < columns.end) {
-        next = {b, columns.part(panel.end, kPanelColumns), depths, all_steps};
-      } else if (depths.end < all_depths.end) {
-        next = {b, columns.part(columns.begin, kPanelColumns), all_depths.part(depths.end, kChunkDepth), all_steps};
-      }
-      float* const sums = space.sums + (column - columns.begin);
-      for_each_tile<kTileRows>(rows, [&]<int kRows>(int row) {
-        multiply_tile<Words, kRows>(space.a + row * kChunkWords, space.panel, steps, sums + row * stride, stride,
-                                    depth == 0, next);
+      for_each_chunk([&](Range chunk, const float* packed_a) {
+        const int steps = ceil_div(chunk.size(), kStepDepth);
+        if (!whole) std::fill_n(space.panel, steps * kStepWords * kPanelColumns, 0.0f);
+        pack<Order::kByDepth>(b, panel, chunk, space.panel, kPanelColumns);
+        for (int step = 0; step < steps; step += run_steps) {
+          const bool finished = whole && chunk.end == all_depths.end && step + run_steps >= steps;
+          const Destination<T> to{space.sums + (column - columns.begin),
+                                  stride,
+                                  chunk.begin == 0 && step == 0,
+                                  finished ? out_at<T>(product, block.rows.begin, column) : nullptr,
+                                  product.columns,
+                                  bias_at<T>(product, column)};
+          const int word = step * kStepWords;
+          for_each_tile<kTileRows>(rows, [&]<int kRows>(int row) {
+            multiply_tile<Words, kRows>(packed_a + row * kChunkWords + word, space.panel + word * kPanelColumns,
+                                        std::min(run_steps, steps - step), to, row, next);
+          });
+        }
       });
     }
   }
+  write_out<T>(block, {columns.end - columns.size() % kPanelColumns, columns.end}, space);
 }
 
 }  // namespace moe::inline MOE_CPU
