@@ -18,6 +18,8 @@ struct Activation {
   float limit = 0;  // 0 for none
   float up_shift = 0;
 
+  bool operator==(const Activation&) const = default;
+
   // Columns of the pre-activation for one of the activation.
   MOE_INLINE int inputs() const { return gating == Gating::kNone ? 1 : 2; }
 };

@@ -30,18 +30,19 @@ void run(const ExpertsForwardParams& params, Cuda target) {
                         .out = rows,
                         .follows_own_launch = true};
 
-  GemmOptions options = params.options;
-  const bool few_tokens = params.map.num_tokens <= kMostTokensCombinedInPlace && params.groups.num_rows > 0;
-  if (few_tokens && options.tile == Tile::kAutomatic) options.tile = Tile::kDecode;
-  const bool in_place = few_tokens && options.tile == Tile::kDecode;
+  up.few_tokens = down.few_tokens = params.map.num_tokens <= kMostTokensCombinedInPlace && params.groups.num_rows > 0;
+  const auto decodes = [&](const gemm::Problem& problem) {
+    return is_for_decode(gemm::choose_tile(problem, params.options, device_info(target.device)));
+  };
+  const bool in_place = up.few_tokens && decodes(up) && decodes(down);
   if (in_place) {
     down.combine.params = combine;
     down.combine.arrivals = target.scratch.array<int>(down.combine.segments());
     down.zero_spare_rows = true;
     up.combine = down.combine;
   }
-  gemm::run(up, options, target);
-  gemm::run(down, options, target);
+  gemm::run(up, params.options, target);
+  gemm::run(down, params.options, target);
   if (!in_place) run(combine, target);
 }
 

@@ -32,8 +32,14 @@ def test_odd_widths(device, dtype, outputs, inputs, transpose):
     check(gemm_inputs([3, 0, 21], outputs, inputs, dtype, spare_rows=1, bias=True, transpose=transpose), device)
 
 
-def test_many_experts(device):
-    check(gemm_inputs([int(e % 7 == 0) * (e % 5) for e in range(100)], 16, 8, torch.bfloat16, spare_rows=2), device)
+@pytest.mark.parametrize("num_experts", [100, 1100])
+def test_many_experts(device, num_experts):
+    sizes = [int(e % 7 == 0) * (e % 5) for e in range(num_experts)]
+    check(gemm_inputs(sizes, 16, 8, torch.bfloat16, spare_rows=2), device)
+
+
+def test_every_height_of_the_last_band_of_tiles(cuda):
+    check(gemm_inputs([16 * tiles - 3 for tiles in range(7, 23)], 72, 8, torch.bfloat16), cuda, tile="sm80_16x32")
 
 
 @pytest.mark.parametrize("rows", [0, 5])
@@ -123,6 +129,16 @@ def test_fp8_weights(device, dtype, sizes):
     case |= {"w": w, "w_scale": scale}
     exact = reference.grouped_gemm(**case | {name: case[name].double() for name in ("rows", "bias")})
     assert_within_rule(mk.grouped_gemm(**on(device, case)), reference.grouped_gemm(**case), exact)
+
+
+@pytest.mark.parametrize("tile", ["sm80_128x128", "sm80_64x64", "sm80_16x64", "sm80_16x32"])
+def test_every_fp8_value_is_read_exactly(device, dtype, tile):
+    w = torch.zeros(1, 256, 16, dtype=torch.uint8)
+    w[0, torch.arange(256), torch.arange(256) % 16] = torch.arange(256, dtype=torch.uint8)
+    w = w.view(torch.float8_e4m3fn)
+    case = {"rows": torch.ones(1, 16, dtype=dtype), "w": w, "offsets": offsets_of([1]), "w_scale": torch.ones(1, 2, 1)}
+    out = mk.grouped_gemm(**on(device, case), tile=tile)
+    torch.testing.assert_close(out.cpu(), w.to(dtype).sum(2), rtol=0, atol=0, equal_nan=True)
 
 
 BAD_OFFSETS = [[1, 2, 8], [0, 5, 3], [0, 4, 300], [0, -7, 2**31 - 1], [-(2**31), 2**31 - 1, 4]]

@@ -86,9 +86,14 @@ MOE_DEVICE void store_activation(const Problem& problem, bool aligned, int row, 
 template <typename T>
 class ActivationGradient {
  public:
-  // A row from `end` on is read as zeros and not written.
-  MOE_DEVICE ActivationGradient(const Problem& problem, bool aligned, int row, int end, int column)
-      : problem_(problem), aligned_(aligned), row_(row), column_(row < end ? column : problem.weights.outputs) {}
+  // `activation` is the problem's, perhaps as a constant. A row from `end` on is read as zeros and not written.
+  MOE_DEVICE ActivationGradient(const Problem& problem, const Activation& activation, bool aligned, int row, int end,
+                                int column)
+      : problem_(problem),
+        activation_(activation),
+        aligned_(aligned),
+        row_(row),
+        column_(row < end ? column : problem.weights.outputs) {}
 
   static MOE_DEVICE float routing_weight(const Problem& problem, int row, int end) {
     const int slot = problem.gather.slot(row, end);
@@ -101,7 +106,7 @@ class ActivationGradient {
   MOE_DEVICE void store(const Pre<T>& pre, const Eight<T>& sums, float weight) const {
     const int n = problem_.weights.outputs;
     Activated<float> activated[8];
-    activate(problem_.activation, pre, activated);
+    activate(activation_, pre, activated);
 
     float dot = 0, weighted[8], by_gate[8], by_up[8];
     MOE_UNROLL
@@ -126,17 +131,17 @@ class ActivationGradient {
  private:
   MOE_DEVICE Place<T> part(const void* matrix, bool second) const {
     const int n = problem_.weights.outputs;
-    return {matrix, n * problem_.activation.inputs(), row_, pre_columns(problem_.activation.gating, n, column_, second),
-            aligned_};
+    return {matrix, n * activation_.inputs(), row_, pre_columns(activation_.gating, n, column_, second), aligned_};
   }
 
   MOE_DEVICE Pre<T> arrange(const float (&gate)[8], const float (&up)[8]) const {
-    if (problem_.activation.gating != Gating::kInterleaved) return {Eight<T>::round(gate), Eight<T>::round(up)};
+    if (activation_.gating != Gating::kInterleaved) return {Eight<T>::round(gate), Eight<T>::round(up)};
     return {Eight<T>::round({gate[0], up[0], gate[1], up[1], gate[2], up[2], gate[3], up[3]}),
             Eight<T>::round({gate[4], up[4], gate[5], up[5], gate[6], up[6], gate[7], up[7]})};
   }
 
   const Problem& problem_;
+  const Activation activation_;
   bool aligned_;
   int row_, column_;
 };

@@ -9,6 +9,7 @@
 #include "common/grouped_gemm.h"
 #include "common/permute.h"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/copy.cuh"
 
 namespace moe::gemm {
 
@@ -30,6 +31,9 @@ class Gather {
 
   // -1 for a row from `end` on. The result is checked only where it is used, so that its load can be left in flight.
   MOE_DEVICE int slot(int row, int end) const { return row < end ? slot_of_row_[row] : -1; }
+  MOE_DEVICE void prefetch(int row, int end) const {
+    if (row < end) ptx::prefetch_to_l1(slot_of_row_ + row);
+  }
   MOE_DEVICE bool exists(int slot) const { return uint32_t(slot) < num_slots_; }
   MOE_DEVICE uint32_t token(int slot) const { return uint64_t{factor_} * uint32_t(slot) >> shift_; }
 
@@ -77,6 +81,8 @@ struct Problem {
   float* dots = nullptr;  // [num_rows, ceil(out_width() / kDotColumns)]
   AnyFloats routing_weights;
   Combine combine;
+
+  bool few_tokens = false;  // asks for a decode tile, however often their choices repeat
 
   // The launch before this one is ours and writes neither offsets nor weights, so both may be read while it runs.
   bool follows_own_launch = false;

@@ -30,8 +30,11 @@ struct Work {
 // Walks a grid of tiles down bands of a few row tiles, so that the blocks that run together share operands in L2.
 // Returns (row tile, column tile).
 MOE_DEVICE int2 banded_order(uint32_t index, uint32_t row_tiles, uint32_t column_tiles) {
-  constexpr uint32_t kBand = 8;
-  const uint32_t first = index / (kBand * column_tiles) * kBand, height = min(kBand, row_tiles - first);
+  constexpr uint32_t kBand =
+      8;  // the last one takes up to half as many again, which would not repay a pass of their own
+  const uint32_t last = (max(row_tiles, kBand) - kBand / 2 - 1) / kBand * kBand;
+  const uint32_t first = min(index / (kBand * column_tiles) * kBand, last);
+  const uint32_t height = first == last ? row_tiles - first : kBand;
   const uint32_t within = index - first * column_tiles;
   return make_int2(first + within % height, within / height);
 }
@@ -124,20 +127,39 @@ class OuterScheduler {
     return int64_t{problem.groups.num_experts} * ceil_div(problem.a.width, kRows) * ceil_div(problem.b.width, kColumns);
   }
 
-  MOE_DEVICE explicit OuterScheduler(const Problem& problem) : problem_(problem) {}
+  // A tile's cost is its expert's rows, so persistent blocks finish together only if they take the experts from the
+  // longest down, each round of tiles in the opposite direction to the last. `by_length` is null for the plain order.
+  MOE_DEVICE explicit OuterScheduler(const Problem& problem, const uint16_t* by_length = nullptr)
+      : problem_(problem), by_length_(by_length) {}
 
+  // By the whole block, before a barrier.
+  static MOE_DEVICE void sort_by_length(const Groups& groups, uint16_t* by_length) {
+    for (int expert = threadIdx.x; expert < groups.num_experts; expert += blockDim.x) {
+      const int length = clamped_group(groups, expert).size();
+      int rank = 0;
+#pragma unroll 8
+      for (int other = 0; other < groups.num_experts; ++other) {
+        rank += clamped_group(groups, other).size() + (other < expert) > length;
+      }
+      by_length[rank] = expert;
+    }
+  }
+
+  // For persistent blocks, `index` is the block's own plus a multiple of their number.
   MOE_DEVICE Work find(uint32_t index) const {
+    if (by_length_ && index / gridDim.x % 2 == 1) index += gridDim.x - 1 - 2 * blockIdx.x;
     const uint32_t height = problem_.a.width;
     const uint32_t row_tiles = ceil_div(height, kRows), column_tiles = ceil_div(uint32_t(problem_.b.width), kColumns);
-    const int expert = index / (row_tiles * column_tiles);
-    if (expert >= problem_.groups.num_experts) return {};
-    const int2 tile = banded_order(index - expert * row_tiles * column_tiles, row_tiles, column_tiles);
-    const int first = expert * height;
+    const int rank = index / (row_tiles * column_tiles);
+    if (rank >= problem_.groups.num_experts) return {};
+    const int2 tile = banded_order(index - rank * row_tiles * column_tiles, row_tiles, column_tiles);
+    const int expert = by_length_ ? by_length_[rank] : rank, first = expert * height;
     return {expert, tile.y, {first + tile.x * kRows, first + int(height)}, clamped_group(problem_.groups, expert)};
   }
 
  private:
   const Problem& problem_;
+  const uint16_t* by_length_;
 };
 
 // Which axis of each operand is contiguous.

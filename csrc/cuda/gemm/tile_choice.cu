@@ -13,8 +13,11 @@ constexpr struct {
   int depth;    // of the reduction: a short one cannot hide an epilogue that nothing overlaps
   float waves;  // tiles for each multiprocessor
 } kChoices[] = {
-    {Tile::kCooperative, 65, 1024, 2}, {Tile::kPingPong, 11, 0, 0.75f}, {Tile::kWide, 65, 1024, 2},
-    {Tile::kSquare, 65, 0, 0.75f},     {Tile::kSmall, 11, 0, 0},        {Tile::kDecode, 0, 0, 0},
+    {Tile::kCooperative, 65, 1024, 2},  // it also takes any outer product, but never the heaviest epilogue
+    {Tile::kPingPong, 11, 0, 0.75f},    // and so every other large problem on Hopper
+    {Tile::kWide, 65, 1024, 2},        {Tile::kSquare, 65, 0, 0.75f}, {Tile::kSmall, 11, 0, 0},
+    {Tile::kWideDecode, 0, 0, 1},  // only where the narrower tile would read short lines, or few bytes for its work
+    {Tile::kDecode, 0, 0, 0},
 };
 
 bool can_run(Tile tile, const Problem& problem, const GemmOptions& options, const DeviceInfo& device) {
@@ -38,15 +41,16 @@ Tile choose_tile(const Problem& problem, const GemmOptions& options, const Devic
   const Groups& groups = problem.groups;
   const int active = problem.outer() ? groups.num_experts : std::clamp(groups.num_rows, 1, groups.num_experts);
   const int group = ceil_div(groups.num_rows, active);
-  const int rows = problem.outer() ? problem.a.width : group, depth = problem.outer() ? group : problem.a.width;
+  const int rows = problem.outer() ? problem.a.width : problem.few_tokens ? 1 : group;
+  const int depth = problem.outer() ? group : problem.a.width;
   for (const auto& choice : kChoices) {
     const TileShape& shape = shape_of(choice.tile);
     const float tiles = float(active) * ceil_div(rows, shape.rows) * ceil_div(problem.columns(), shape.columns);
     bool fits = rows >= choice.rows && depth >= choice.depth && tiles >= choice.waves * device.multiprocessors;
     if (choice.tile == Tile::kCooperative) {
-      // It is Hopper's only tile for an outer product, and leaves the heaviest epilogue to ping-pong.
       fits = problem.outer() || (fits && problem.epilogue != Epilogue::kActivationGradient);
     }
+    if (choice.tile == Tile::kWideDecode) fits &= problem.weights.transposed || problem.weights.scales;
     if (fits && can_run(choice.tile, problem, options, device)) return choice.tile;
   }
   return Tile::kSmall;

@@ -20,6 +20,7 @@ MOE_DEVICE void await_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+MOE_DEVICE void prefetch_to_l1(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 MOE_DEVICE void prefetch_to_l2(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 // Loads 8 x 8 matrices of 16-bit values. Lane 8 m + i gives the address of line i of matrix m.

@@ -28,7 +28,7 @@ class TileEpilogue {
       if (void* const matrix = activates ? problem_.pre : problem_.out) store(matrix);
       if (activates) {
         activate();
-      } else if constexpr (C::kTile == Tile::kDecode) {
+      } else if constexpr (is_for_decode(C::kTile)) {
         if (problem_.combine.arrivals) combine();
       }
     }
@@ -82,7 +82,8 @@ class TileEpilogue {
     constexpr int kLanes = C::kColumns / 8, kRowsAtOnce = C::kThreads / kLanes;
     const int place = threadIdx.x % kLanes * 8, end = work_.rows.begin + rows();
     const auto share = [&](int row) {
-      return ActivationGradient<T>(problem_, aligned_, row, end, work_.column_tile * C::kColumns + place);
+      return ActivationGradient<T>(problem_, problem_.activation, aligned_, row, end,
+                                   work_.column_tile * C::kColumns + place);
     };
     int row = work_.rows.begin + first_row(kLanes);
     Pre<T> next_pre = share(row).load_pre();

@@ -17,12 +17,19 @@ inline constexpr float kWidenedFp8Scale = std::is_same_v<T, nv_bfloat16> ? 1 : 2
 template <typename T>
 MOE_DEVICE uint32_t widen_fp8(uint32_t two_bytes) {
   const uint32_t spread = __byte_perm(two_bytes, 0, 0x1404), signs = spread & 0x80008000;
-  if constexpr (std::is_same_v<T, half>) {
-    return signs | (spread >> 1 & 0x3f803f80);
-  } else {
-    const uint32_t tiny = signs | (spread >> 4 & 0x07f007f0);
-    const nv_bfloat162 pair = __hmul2(reinterpret_cast<const nv_bfloat162&>(tiny), __float2bfloat162_rn(0x1p120f));
+  // e4m3's NaN arrives as 480, the only value past 448. It alone overflows in the product, and infinity * 0 restores
+  // it.
+  const auto restore_nan = [](auto pair, auto large, auto zero) {
+    pair = __hfma2(__hmul2(pair, large), zero, pair);
     return reinterpret_cast<const uint32_t&>(pair);
+  };
+  if constexpr (std::is_same_v<T, half>) {
+    const uint32_t bits = signs | (spread >> 1 & 0x3f803f80);
+    return restore_nan(reinterpret_cast<const half2&>(bits), __float2half2_rn(36000), __float2half2_rn(0));
+  } else {
+    const uint32_t bits = signs | (spread >> 4 & 0x07f007f0);
+    const nv_bfloat162 pair = __hmul2(reinterpret_cast<const nv_bfloat162&>(bits), __float2bfloat162_rn(0x1p120f));
+    return restore_nan(pair, __float2bfloat162_rn(7.3e35f), __float2bfloat162_rn(0));
   }
 }
 

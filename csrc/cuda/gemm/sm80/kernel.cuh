@@ -56,6 +56,7 @@ void run(const Problem& problem, Tile tile, Cuda target) {
     launch_if_chosen<T, kPrecision, kLayout, Tile::kWide>(problem, tile, target);
     launch_if_chosen<T, kPrecision, kLayout, Tile::kSquare>(problem, tile, target);
     launch_if_chosen<T, kPrecision, kLayout, Tile::kSmall>(problem, tile, target);
+    launch_if_chosen<T, kPrecision, kLayout, Tile::kWideDecode>(problem, tile, target);
     launch_if_chosen<T, kPrecision, kLayout, Tile::kDecode>(problem, tile, target);
   });
 }

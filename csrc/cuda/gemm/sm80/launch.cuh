@@ -9,6 +9,7 @@ namespace moe::gemm::sm80 {
 constexpr bool is_built(Tile tile, int element_size, Precision precision, bool outer) {
   if (tile == Tile::kWide) return element_size == 2 && precision == Precision::kTensor;
   if (tile == Tile::kSquare) return element_size == 2 || precision == Precision::kTensor;
+  if (tile == Tile::kWideDecode) return element_size == 2 && !outer;
   return tile == Tile::kSmall || (tile == Tile::kDecode && !outer);
 }
 

@@ -14,7 +14,8 @@ inline constexpr int kPieceRows = 16, kPieceBytes = kPieceRows * kLineBytes;  //
 
 struct Params {
   CUtensorMap a, b;
-  CUtensorMap stored[2];  // where the sums go: `out` or `pre`, or the gate and up halves of `pre`
+  CUtensorMap out;
+  CUtensorMap pre[2];  // all of it, or its gate and up halves
   Problem problem;
 };
 
@@ -37,8 +38,9 @@ struct Config {
   using Sums = float[kSlabs][kColumns / 2];
 
   static constexpr int kAlignment = 1024, kBarrierBytes = 256, kStagingBytes = kConsumerWarps * 2 * kPieceBytes;
-  static constexpr int kStages = ((227 << 10) - kAlignment - kBarrierBytes - kStagingBytes) / kStageBytes;
-  static constexpr int kSharedBytes = kAlignment + kStages * kStageBytes + kStagingBytes + kBarrierBytes;
+  static constexpr int kMostSorted = 512, kOtherBytes = kAlignment + kStagingBytes + kBarrierBytes + 2 * kMostSorted;
+  static constexpr int kStages = ((227 << 10) - kOtherBytes) / kStageBytes;
+  static constexpr int kSharedBytes = kStages * kStageBytes + kOtherBytes;
 
   using Tiles = Scheduler<kLayout, kRows, kColumns>;
 
@@ -54,7 +56,7 @@ struct Config {
   }
 };
 
-// The stages, then two pieces of staging for each consumer warp, then the barriers.
+// The stages, then two pieces of staging for each consumer warp, the barriers, and an outer product's order of experts.
 template <typename C>
 class SharedMemory {
  public:
@@ -79,6 +81,20 @@ class SharedMemory {
     }
     for (int consumer = 0; consumer < 2; ++consumer) ptx::init_barrier(turn(consumer), C::kWarpsOfTile);
     ptx::fence_barrier_init();
+  }
+
+  // Null where the experts stay in their order.
+  MOE_DEVICE uint16_t* experts_by_length(const Problem& problem) const {
+    if (!C::kOuter || problem.groups.num_experts > C::kMostSorted) return nullptr;
+    return static_cast<uint16_t*>(__cvta_shared_to_generic(full(0) + C::kBarrierBytes));
+  }
+
+  MOE_DEVICE typename C::Tiles tiles(const Problem& problem) const {
+    if constexpr (C::kOuter) {
+      return typename C::Tiles(problem, experts_by_length(problem));
+    } else {
+      return typename C::Tiles(problem);
+    }
   }
 
  private:

@@ -24,45 +24,47 @@ class Consumer {
   MOE_DEVICE explicit Consumer(const Params& params) : params_(params), problem_(params.problem) {}
 
   MOE_DEVICE void run() {
-    const typename C::Tiles tiles(problem_);
+    const auto tiles = shared_.tiles(problem_);
     const int consumer = warp_ / 4;
-    uint32_t index = blockIdx.x, turn_parity = consumer == 0;
-    if (C::kPingPong && consumer == 1) pass_over_tile(index);
+    uint32_t index = blockIdx.x + (C::kPingPong ? consumer * gridDim.x : 0), turn_parity = consumer == 0;
+    if (C::kPingPong && consumer == 1) skip_others_stages();
 
     for (Work work = tiles.find(index); work.exists();) {
       typename C::Sums sums;
       start_sums(work, sums);
+      pin(sums);
       const WarpEpilogue<C> epilogue(params_, work, warp_);
       if constexpr (C::kPingPong) ptx::await_phase(shared_.turn(consumer), turn_parity);
 
+      const auto find_next = [&] {
+        if constexpr (C::kPingPong) arrive_as_warp(shared_.turn(1 - consumer));
+        index += C::kPingPong ? 2 * gridDim.x : gridDim.x;
+        work = tiles.find(index);
+      };
       // An expert's last tile may leave a slab empty.
       const int steps = ceil_div(uint32_t(work.depth.size()), kDepth);
-      if (steps == 0) {
-        pass_turn();
-      } else if (!C::kPingPong && work.rows.size() <= consumer * kBoxSide) {
-        multiply<0>(steps, sums);
+      if (steps == 0 || (!C::kPingPong && work.rows.size() <= consumer * kBoxSide)) {
+        let_pass(steps);
+        find_next();
       } else if (C::kPingPong && work.rows.size() <= kBoxSide) {
-        multiply<1>(steps, sums);
+        multiply<1>(steps, sums, find_next);
       } else {
-        multiply<C::kSlabs>(steps, sums);
+        multiply<C::kSlabs>(steps, sums, find_next);
       }
 
-      index += gridDim.x;
       if constexpr (C::kPingPong) {
         turn_parity ^= 1;
-        pass_over_tile(index);
+        skip_others_stages();
       }
       epilogue.run(sums);
-      work = tiles.find(index);
     }
     ptx::await_stores();
   }
 
  private:
   // Spare rows take no stages, but only spare rows follow them.
-  MOE_DEVICE void pass_over_tile(uint32_t& index) {
+  MOE_DEVICE void skip_others_stages() {
     static_assert(!C::kPingPong || !C::kOuter, "the other consumer's tile must have a known depth");
-    index += gridDim.x;
     cursor_.skip(ceil_div(uint32_t(problem_.a.width), kDepth));
   }
 
@@ -91,41 +93,43 @@ class Consumer {
     if (lane_index() == 0) ptx::arrive(barrier);
   }
 
-  MOE_DEVICE void pass_turn() const {
-    if constexpr (C::kPingPong) arrive_as_warp(shared_.turn(1 - warp_ / 4));
+  MOE_DEVICE void let_pass(int steps) {
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, cursor_.advance()) {
+      ptx::await_phase(shared_.full(cursor_.stage), cursor_.parity);
+      arrive_as_warp(shared_.empty(cursor_.stage));
+    }
   }
 
-  // One step's wgmmas stay in flight while the next are issued, so a stage is released a step late.
-  template <int kLiveSlabs>
-  MOE_DEVICE void multiply(int steps, typename C::Sums& sums) {
+  // One step's wgmmas stay in flight while the next are issued, so a stage is released a step late. The last step's
+  // hide `meanwhile`.
+  template <int kLiveSlabs, typename Meanwhile>
+  MOE_DEVICE void multiply(int steps, typename C::Sums& sums, Meanwhile meanwhile) {
     const int first_slab = C::kPingPong ? 0 : warp_ / 4;
     uint32_t previous = 0;
     int step = 0;
-    pin(sums);
 #pragma unroll 1
     do {  // a loop that might be skipped makes ptxas serialise the wgmmas
       ptx::await_phase(shared_.full(cursor_.stage), cursor_.parity);
-      if constexpr (kLiveSlabs > 0) {
-        const uint32_t a = shared_.a(cursor_.stage) + first_slab * kBoxBytes, b = shared_.b(cursor_.stage);
-        ptx::begin_wgmma();
+      const uint32_t a = shared_.a(cursor_.stage) + first_slab * kBoxBytes, b = shared_.b(cursor_.stage);
+      ptx::begin_wgmma();
+      MOE_UNROLL
+      for (int slice = 0; slice < kDepth / 16; ++slice) {
         MOE_UNROLL
-        for (int slice = 0; slice < kDepth / 16; ++slice) {
-          MOE_UNROLL
-          for (int slab = 0; slab < kLiveSlabs; ++slab) {
-            ptx::wgmma<T, C::kOuter, C::kLayout != Layout::kLinear>(
-                sums[slab], descriptor<!C::kOuter>(a + slab * kBoxBytes, slice),
-                descriptor<C::kLayout == Layout::kLinear>(b, slice));
-          }
+        for (int slab = 0; slab < kLiveSlabs; ++slab) {
+          ptx::wgmma<T, C::kOuter, C::kLayout != Layout::kLinear>(sums[slab],
+                                                                  descriptor<!C::kOuter>(a + slab * kBoxBytes, slice),
+                                                                  descriptor<C::kLayout == Layout::kLinear>(b, slice));
         }
-        ptx::commit_wgmma();
-        ptx::await_wgmma<1>();
       }
+      ptx::commit_wgmma();
+      ptx::await_wgmma<1>();
       if (step > 0) arrive_as_warp(shared_.empty(previous));
       previous = cursor_.stage;
       cursor_.advance();
     } while (++step < steps);
-    pass_turn();
-    if constexpr (kLiveSlabs > 0) ptx::await_wgmma<0>();
+    meanwhile();
+    ptx::await_wgmma<0>();
     pin(sums);
     arrive_as_warp(shared_.empty(previous));
   }

@@ -27,31 +27,25 @@ class WarpEpilogue {
     if constexpr (C::kEpilogue == Epilogue::kActivationGradient) prefetch();
   }
 
+  // Most models use SwiGLU, so it has code of its own, free of the branches that choose an activation.
   MOE_DEVICE void run(const typename C::Sums& sums) const {
-    Pre<T> next_pre;
-    if constexpr (C::kEpilogue == Epilogue::kActivationGradient) next_pre = gradient_share(0, 0).load_pre();
-
-    // Rolled, to hold one copy of the activations' code.
-#pragma unroll 1
-    for (int piece = 0; piece < kPieces && row_of(piece) < work_.rows.end; ++piece) {
-      if (stores_sums()) ptx::await_store_sources<1>();
-      __syncwarp();
-      MOE_UNROLL
-      for (int i = 0; i < kPieces; ++i) {
-        if (i == piece) stage(sums[i / kAcross] + i % kAcross * 32, buffer(i));
-      }
-      if (stores_sums()) ptx::fence_for_tma();
-      __syncwarp();
-      if (stores_sums() && lane_index() == 0) store(piece);
-      if constexpr (C::kEpilogue == Epilogue::kActivate) activate(piece);
-      if constexpr (C::kEpilogue == Epilogue::kActivationGradient) activation_gradient(piece, next_pre);
+    if (first_row_ >= work_.rows.end) return;
+    const bool swiglu = problem_.activation == swiglu_activation();
+    if constexpr (C::kEpilogue == Epilogue::kActivationGradient) {
+      swiglu ? activation_gradient(sums, swiglu_activation()) : activation_gradient(sums, problem_.activation);
+    } else if constexpr (C::kEpilogue == Epilogue::kActivate) {
+      swiglu ? activate_in_registers(sums) : activate(sums);
+    } else {
+      each_piece(sums, true, [&](int piece) { store(params_.out, piece, column_of(piece), piece); });
     }
   }
 
  private:
-  MOE_DEVICE bool stores_sums() const {
-    return C::kEpilogue == Epilogue::kStore || (C::kEpilogue == Epilogue::kActivate && problem_.pre);
-  }
+  static constexpr int kPairs = kPieceRows * kBoxSide / 64;  // of a piece's values, in each lane
+  using Piece = uint32_t[kPairs];
+
+  static MOE_DEVICE constexpr Activation swiglu_activation() { return {Curve::kSwish, Gating::kHalves}; }
+
   MOE_DEVICE int row_of(uint32_t piece) const { return first_row_ + piece / kAcross * kBoxSide; }
   MOE_DEVICE uint32_t buffer(uint32_t piece) const { return staging_ + piece % 2 * kPieceBytes; }
 
@@ -66,35 +60,102 @@ class WarpEpilogue {
     return Eight<T>::load(static_cast<const T*>(__cvta_shared_to_generic(at)));
   }
 
-  static MOE_DEVICE void stage(const float* sums, uint32_t to) {
+  static MOE_DEVICE void round(const typename C::Sums& sums, int piece, Piece& to) {
+    const float* const from = sums[piece / kAcross] + piece % kAcross * 2 * kPairs;
     MOE_UNROLL
-    for (int i = 0; i < 4; ++i) {
-      uint32_t matrices[4];
-      MOE_UNROLL
-      for (int m = 0; m < 4; ++m) matrices[m] = pack_pair<T>(sums[8 * i + 2 * m], sums[8 * i + 2 * m + 1]);
-      ptx::store_matrices(to + swizzled(lane_index() % 16, 2 * i + lane_index() / 16), matrices);
+    for (int i = 0; i < kPairs; ++i) to[i] = pack_pair<T>(from[2 * i], from[2 * i + 1]);
+  }
+
+  // Runs `write`, which fills a buffer. If `for_tma`, the buffer is not the one that the last store reads.
+  template <typename Write>
+  static MOE_DEVICE void refill(bool for_tma, Write write) {
+    if (for_tma) ptx::await_store_sources<1>();
+    __syncwarp();
+    write();
+    if (for_tma) ptx::fence_for_tma();
+    __syncwarp();
+  }
+
+  MOE_DEVICE void stage(const Piece& values, int to) const {
+    MOE_UNROLL
+    for (int i = 0; i < kPairs / 4; ++i) {
+      ptx::store_matrices(buffer(to) + swizzled(lane_index() % 16, 2 * i + lane_index() / 16),
+                          {values[4 * i], values[4 * i + 1], values[4 * i + 2], values[4 * i + 3]});
     }
   }
 
-  MOE_DEVICE void store(int piece) const {
-    const bool halves = C::kEpilogue == Epilogue::kActivate && problem_.pairs_halves();
-    const int4 at = ragged_box(halves ? column_of(piece, 2) : column_of(piece), row_of(piece), work_.rows.end);
-    ptx::store_box(params_.stored[halves ? piece % 2 : 0], at, buffer(piece));
+  // Registers have no run-time index, so each piece has a branch.
+  template <int kPiece = 0>
+  MOE_DEVICE void stage_piece(const typename C::Sums& sums, int piece) const {
+    if constexpr (kPiece + 1 < kPieces) {
+      if (piece != kPiece) return stage_piece<kPiece + 1>(sums, piece);
+    }
+    Piece values;
+    round(sums, kPiece, values);
+    stage(values, kPiece);
+  }
+
+  // Sends the buffer of `from` to the rows of `piece`.
+  MOE_DEVICE void store(const CUtensorMap& map, int piece, int column, int from) const {
+    if (lane_index() != 0) return;
+    ptx::store_box(map, ragged_box(column, row_of(piece), work_.rows.end), buffer(from));
     ptx::commit_stores();
   }
 
-  MOE_DEVICE void activate(int piece) const {
+  // Calls body(piece) with each piece in its buffer. The loop is rolled, to hold one copy of the activations' code.
+  template <typename Body>
+  MOE_DEVICE void each_piece(const typename C::Sums& sums, bool for_tma, Body body) const {
+#pragma unroll 1
+    for (int piece = 0; piece < kPieces && row_of(piece) < work_.rows.end; ++piece) {
+      refill(for_tma, [&] { stage_piece(sums, piece); });
+      body(piece);
+    }
+  }
+
+  MOE_DEVICE void activate(const typename C::Sums& sums) const {
     const Gating gating = problem_.activation.gating;
-    const bool gated = gating != Gating::kNone;
-    if (gated && piece % 2 == 0) return;
-    const int place = lane_index() % 8 * 8, column = (gated ? column_of(piece, 2) : column_of(piece)) + place;
+    const bool gated = gating != Gating::kNone, halves = problem_.pairs_halves();
+    const int place = lane_index() % 8 * 8;
     const int first = pre_columns(gating, kBoxSide, place, false).begin;
     const int second = pre_columns(gating, kBoxSide, place, true).begin;
-    const int rows = min(kPieceRows, work_.rows.end - row_of(piece));
+    each_piece(sums, problem_.pre, [&](int piece) {
+      if (problem_.pre) {
+        store(params_.pre[halves ? piece % 2 : 0], piece, halves ? column_of(piece, 2) : column_of(piece), piece);
+      }
+      if (gated && piece % 2 == 0) return;
+      const int column = (gated ? column_of(piece, 2) : column_of(piece)) + place;
+      const int rows = min(kPieceRows, work_.rows.end - row_of(piece));
 #pragma unroll 1
-    for (int row = lane_index() / 8; row < rows; row += kRowsAtOnce) {
-      store_activation<T>(problem_, true, row_of(piece) + row, column,
-                          {staged(piece - gated, row, first), staged(piece - gated, row, second)});
+      for (int row = lane_index() / 8; row < rows; row += kRowsAtOnce) {
+        store_activation<T>(problem_, true, row_of(piece) + row, column,
+                            {staged(piece - gated, row, first), staged(piece - gated, row, second)});
+      }
+    });
+  }
+
+  // A lane holds a column's gate and its up at the same place in neighbouring pieces. The buffers take strict turns.
+  MOE_DEVICE void activate_in_registers(const typename C::Sums& sums) const {
+    MOE_UNROLL
+    for (int piece = 0; piece < kPieces; piece += 2) {
+      const auto send = [&](const CUtensorMap& map, const Piece& values, int turn) {
+        refill(true, [&] { stage(values, piece / 2 + turn); });
+        store(map, piece, column_of(piece, 2), piece / 2 + turn);
+      };
+      Piece gate, up, activated;
+      round(sums, piece, gate);
+      round(sums, piece + 1, up);
+      if (problem_.pre) {
+        send(params_.pre[0], gate, 0);
+        send(params_.pre[1], up, 1);
+      }
+      MOE_UNROLL
+      for (int i = 0; i < kPairs; ++i) {
+        const float2 gates = unpack_pair<T>(gate[i]), ups = unpack_pair<T>(up[i]);
+        Activated<float> out[2];
+        moe::activate(swiglu_activation(), {gates.x, gates.y}, {ups.x, ups.y}, out);
+        activated[i] = pack_pair<T>(out[0].value, out[1].value);
+      }
+      send(params_.out, activated, 2);
     }
   }
 
@@ -113,22 +174,24 @@ class WarpEpilogue {
     }
   }
 
-  // This lane's eight columns in four rows of a piece, from row `first` on.
-  MOE_DEVICE Gradient gradient_share(int piece, int first) const {
-    return {problem_, true, row_of(piece) + first + lane_index() / 8, piece < kPieces ? work_.rows.end : 0,
-            column_of(piece) + lane_index() % 8 * 8};
-  }
-
-  MOE_DEVICE void activation_gradient(int piece, Pre<T>& next_pre) const {
+  MOE_DEVICE void activation_gradient(const typename C::Sums& sums, const Activation& activation) const {
+    // This lane's eight columns in four rows of a piece, from row `first` on.
+    const auto share = [&](int piece, int first) {
+      return Gradient(problem_, activation, true, row_of(piece) + first + lane_index() / 8,
+                      piece < kPieces ? work_.rows.end : 0, column_of(piece) + lane_index() % 8 * 8);
+    };
+    Pre<T> next_pre = share(0, 0).load_pre();
+    each_piece(sums, false, [&](int piece) {
 #pragma unroll 1
-    for (int first = 0; first < kPieceRows; first += kRowsAtOnce) {
-      const Pre<T> pre = next_pre;
-      const uint32_t next = first + kRowsAtOnce;
-      next_pre = gradient_share(piece + next / kPieceRows, next % kPieceRows).load_pre();
-      const int row = first + lane_index() / 8;
-      const float weight = __shfl_sync(kAllLanes, routing_weight_, piece / kAcross * kPieceRows + row);
-      gradient_share(piece, first).store(pre, staged(piece, row, lane_index() % 8 * 8), weight);
-    }
+      for (int first = 0; first < kPieceRows; first += kRowsAtOnce) {
+        const Pre<T> pre = next_pre;
+        const uint32_t next = first + kRowsAtOnce;
+        next_pre = share(piece + next / kPieceRows, next % kPieceRows).load_pre();
+        const int row = first + lane_index() / 8;
+        const float weight = __shfl_sync(kAllLanes, routing_weight_, piece / kAcross * kPieceRows + row);
+        share(piece, first).store(pre, staged(piece, row, lane_index() % 8 * 8), weight);
+      }
+    });
   }
 
   const Params& params_;

@@ -18,8 +18,12 @@ __global__ void __launch_bounds__(kThreads, 1) wgmma_gemm_kernel(const __grid_co
     if (!C::gathers_b(params.problem)) ptx::prefetch_map(params.b);
     SharedMemory<C>().init_barriers(params.problem);
   }
-  __syncthreads();
   ptx::await_previous_kernel();
+  if constexpr (C::kOuter) {
+    uint16_t* const by_length = SharedMemory<C>().experts_by_length(params.problem);
+    if (by_length) C::Tiles::sort_by_length(params.problem.groups, by_length);
+  }
+  __syncthreads();
 
   if (warp_index() < kWarpgroup / 32) {
     ptx::shrink_registers<kProducerRegisters>();
@@ -41,12 +45,12 @@ void launch_kernel(const Problem& problem, Cuda target) {
     encode_rows(params.b, b.data, b.width, b.width, kDepth);
   }
 
-  const void* const stored = C::kEpilogue == Epilogue::kStore      ? problem.out
-                             : C::kEpilogue == Epilogue::kActivate ? problem.pre
-                                                                   : nullptr;
+  if (C::kEpilogue != Epilogue::kActivationGradient) {
+    encode_rows(params.out, problem.out, problem.out_width(), problem.out_width(), kPieceRows);
+  }
   const int parts = problem.pairs_halves() ? 2 : 1, width = problem.columns() / parts;
-  for (int part = 0; stored && part < parts; ++part) {
-    encode_rows(params.stored[part], static_cast<const uint16_t*>(stored) + part * width, width, problem.columns(),
+  for (int part = 0; C::kEpilogue == Epilogue::kActivate && problem.pre && part < parts; ++part) {
+    encode_rows(params.pre[part], static_cast<uint16_t*>(problem.pre) + part * width, width, problem.columns(),
                 kPieceRows);
   }
 

@@ -11,7 +11,8 @@ constexpr bool is_built(Tile tile, bool outer) {
 }
 
 inline bool takes(const Problem& problem) {
-  return problem.dtype != DType::kFloat32 && !problem.weights.scales && problem.aligned() &&
+  const bool broadcast = !problem.outer() && (problem.weights.stride == 0 || problem.weights.expert_stride == 0);
+  return !broadcast && problem.dtype != DType::kFloat32 && !problem.weights.scales && problem.aligned() &&
          problem.groups.num_rows > 0;
 }
 

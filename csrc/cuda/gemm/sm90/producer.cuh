@@ -39,7 +39,7 @@ class Producer {
 
   MOE_DEVICE void run() {
     if (warp_ != 0 && !C::gathers(problem_)) return;
-    const typename C::Tiles tiles(problem_);
+    const auto tiles = shared_.tiles(problem_);
     for (uint32_t index = blockIdx.x;; index += gridDim.x) {
       const Work work = tiles.find(index);
       if (!work.exists()) break;
@@ -103,12 +103,13 @@ class Producer {
   MOE_DEVICE void load_outer_product(const Work& work) {
     const int a_column = work.rows.begin - work.expert * problem_.a.width, b_column = work.column_tile * C::kColumns;
     const int end = work.depth.end;
-    GatheredLines next;
-    if (C::gathers(problem_)) next.look_up(problem_.gather, work.depth.begin, end);
+    GatheredLines lines;
 #pragma unroll 1
     for (int row = work.depth.begin; row < end; row += kDepth) {
-      const GatheredLines lines = next;
-      if (C::gathers(problem_)) next.look_up(problem_.gather, row + kDepth, end);
+      if (C::gathers(problem_)) {
+        lines.look_up(problem_.gather, row, end);  // in flight while the stage is awaited
+        if (threadIdx.x < kDepth / 32) problem_.gather.prefetch(row + 3 * kDepth + 32 * threadIdx.x, end);
+      }
       const auto load_side = [&](uint32_t to, const CUtensorMap& map, int column, int boxes, uint32_t full) {
         MOE_UNROLL
         for (int i = 0; i < boxes; ++i)
