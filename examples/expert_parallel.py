@@ -64,6 +64,7 @@ def main() -> None:
         mk.update_routers(model)
         if dist.get_rank() == 0 and (step % 10 == 0 or step == args.steps - 1):
             print(f"step {step:3}  loss {loss.item():.4f}  gradient norm {norm.item():.3f}")
+    dist.barrier()  # gloo aborts if Python exits while its threads still hold the last tensors
     dist.destroy_process_group()
 
 

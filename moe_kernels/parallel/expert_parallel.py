@@ -182,6 +182,7 @@ class ExpertParallel(Experts):
         self.place(Placement.balanced(total, self.group.size(), replicas=replicas), optimizer=optimizer)
         return self.placement
 
+    @torch.inference_mode(False)  # what it makes outlives the call
     @torch.no_grad()
     def place(self, placement: Placement, *, optimizer: Optimizer | None = None) -> None:
         """Moves the experts, with any gradients, to `placement`. All ranks call it alike, between steps.

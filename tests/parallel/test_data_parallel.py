@@ -25,6 +25,17 @@ def test_training_equals_one_process(world, set_up):
 
 
 @pytest.mark.parametrize("world", [2])
+@pytest.mark.parametrize("set_up", ["ep+ddp", "ep+fsdp"])
+@pytest.mark.parametrize("router", ["DeepSeekV3Router", "QuantileRouter", "SkyworkRouter", "HardwareAwareRouter"])
+def test_balancing_state_equals_that_of_one_process(world, router, set_up):
+    plain = Stack(make_layer(router=getattr(mk.routers, router)))
+    before = torch.cat([buffer.flatten() for buffer in plain.buffers()])
+    model = SET_UPS[set_up](copy.deepcopy(plain))
+    train_beside_one_process(model, plain, sgd(model), sgd(plain), steps=2)
+    assert not torch.equal(before, torch.cat([buffer.flatten() for buffer in plain.buffers()]))
+
+
+@pytest.mark.parametrize("world", [2])
 @pytest.mark.parametrize("set_up", ["ddp", "fsdp", "ep+ddp", "ep+fsdp"])
 def test_pitfall_25_each_rank_uses_one_expert(world, set_up):
     plain = Stack(make_layer(4, k=1, router=mk.routers.LossFreeRouter))

@@ -71,7 +71,8 @@ def test_a_live_layer_keeps_its_outputs(world, settings):
     layer, x = spread(plain), batches((30, 7, 0, 11))[dist.get_rank()]
     seen = {layer.experts.placement}
     for replicas in (0, 4, 8, 0):
-        seen.add(layer.experts.rebalance(layer.router(x).counts, replicas=replicas))
+        with torch.inference_mode():
+            seen.add(layer.experts.rebalance(layer.router(x).counts, replicas=replicas))
         assert len(layer.experts.w_up.to_local()) == (8 + replicas) // world
         cases.assert_close(layer(x)[0], plain(x)[0])
     assert len(seen) == 4
