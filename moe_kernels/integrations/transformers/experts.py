@@ -43,6 +43,7 @@ def _run(
     x = tokens if tokens.dtype == w_up.dtype or up_scale is not None else tokens.to(w_up.dtype)
 
     has_norm = getattr(module, "has_post_expert_norm", False)  # older versions have no such flag
+    plan = getattr(experts, "moe_kernels_plan", None)  # left by one of our routers
     fused = None if has_norm else fused_activation(module)
     if fused is not None:
         y = fused_experts(
@@ -55,11 +56,12 @@ def _run(
             limit=fused[1],
             b_up=b_up,
             b_down=b_down,
+            plan=plan,
             w_up_scale=up_scale,
             w_down_scale=down_scale,
         )
     else:
-        plan = make_plan(experts, w_up.shape[0])
+        plan = plan or make_plan(experts, w_up.shape[0])
         pre = grouped_gemm(permute(x, plan), w_up, plan.offsets, b_up, up_scale)
         activated = module._apply_gate(pre) if module.has_gate else module.act_fn(pre)
         rows = grouped_gemm(activated, w_down, plan.offsets, b_down, down_scale)
