@@ -1,4 +1,3 @@
-import peft
 import pytest
 import torch
 import transformers
@@ -179,7 +178,7 @@ def test_model_compiles_to_one_graph(case):
 
 
 def test_lora_on_the_stacked_weights(calls):
-    """Pitfall 35."""
+    peft = pytest.importorskip("peft")
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
     model = peft.get_peft_model(tiny_model("qwen3_moe"), config)

@@ -3,7 +3,6 @@ import gc
 import math
 import weakref
 
-import peft
 import pytest
 import torch
 import transformers
@@ -47,7 +46,6 @@ def record(routers):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_own_routing_gives_the_unpatched_model(family):
-    """Pitfall 19."""
     model = tiny_model(family)
     inputs = padded() | {"output_router_logits": can_return_router_logits(family)}
     expected, state, parameters = step(model, **inputs), copy.deepcopy(model.state_dict()), list(model.parameters())
@@ -69,7 +67,7 @@ def test_own_routing_follows_the_configuration(family, normalised, device):
 
 
 def test_recorded_logits_are_raw():
-    """Pitfall 19: probabilities in their place would be scored twice, and give 1.38."""
+    """Probabilities in their place would be scored twice, and give 1.38."""
     model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=1)
     replace_routers(model, MixtralRouter, balance_coef=1.0)
     block = model.model.layers[0].mlp
@@ -230,7 +228,7 @@ def test_state_that_the_family_lacks_round_trips(family, policy, tmp_path):
 
 @pytest.mark.parametrize("lora_first", [False, True])
 def test_lora_on_experts_and_gates(lora_first):
-    """Pitfall 35."""
+    peft = pytest.importorskip("peft")
 
     def with_lora(model):
         targets = ["experts.gate_up_proj", "experts.down_proj", "gate.weight"]
@@ -310,3 +308,31 @@ def test_errors_leave_the_model_as_it_was():
     replace_routers(model)
     with pytest.raises(RuntimeError, match="trained apart from its model"):
         model.model.layers[0].mlp(torch.randn(1, 4, WIDTH))
+
+
+def test_trainer_accumulates_the_loss_as_one_batch(tmp_path):
+    class UpdateRouters(transformers.TrainerCallback):
+        def on_optimizer_step(self, args, state, control, model, **kwargs):
+            mk.update_routers(model)
+
+    def train(batch_size):
+        model = tiny_model("deepseek_v3")
+        replace_routers(model, DeepSeekV3Router, balance_coef=1.0, bias_rate=0.1)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            per_device_train_batch_size=batch_size,
+            gradient_accumulation_steps=4 // batch_size,
+            max_steps=1,
+            optim="sgd",
+            learning_rate=1.0,
+            save_strategy="no",
+            use_cpu=True,
+        )
+        data = [{"input_ids": ids, "labels": ids} for ids in tokens(4)]
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=[UpdateRouters()]).train()
+        return {name: value - initial[name] for name, value in model.state_dict().items()}
+
+    initial = tiny_model("deepseek_v3").state_dict()
+    changes = train(1)
+    assert changes["model.layers.0.mlp.gate.e_score_correction_bias"].any()
+    assert_same(changes, train(4))
