@@ -57,7 +57,7 @@ def main() -> None:
             tokens, elapsed = generate(model, prompt, args.new_tokens)
             seconds[name] = min(seconds[name], elapsed)
             if (round_, name) == (0, "moe_kernels"):
-                print(tokenizer.decode(tokens), end="\n\n", flush=True)
+                print(tokenizer.decode(tokens, clean_up_tokenization_spaces=False), end="\n\n", flush=True)
 
     print(f"{args.device}, {args.dtype}, {prompt.input_ids.shape[1]} prompt tokens, {args.new_tokens} new")
     print(f"{'experts':<12} {'tokens/s':>9} {'x eager':>8}  logits' relative difference from eager")
