@@ -100,6 +100,8 @@ class Experts(nn.Module):
 
         They keep their dtypes through `.to(dtype)`. Loading such a state into other `Experts` makes those float8 too.
         """
+        if hasattr(self.w_up, "device_mesh"):  # a DTensor, whose module is slow to import
+            raise ValueError("Experts: float8 needs whole experts, got sharded ones")
         if self.hidden_size % 16 or self.expert_size % 16:
             raise ValueError(
                 "Experts: float8 needs a hidden_size and an expert_size that are multiples of 16, "

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import moe_kernels as mk
 from tests.layers import D, assert_equal, dense_experts, make_layer
@@ -96,3 +97,12 @@ def test_errors_change_nothing():
     x, ids, weights = inputs()
     with torch.enable_grad(), pytest.raises(ValueError, match="for inference"):
         quantised(x.requires_grad_(), ids, weights)
+
+
+def test_sharded_experts_are_refused():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(ValueError, match="float8 needs whole experts"):
+            mk.parallel.ExpertParallel(mk.Experts(*SIZES)).quantize_fp8_()
+    finally:
+        dist.destroy_process_group()
