@@ -99,14 +99,17 @@ MOE_INLINE void gate_row(const GateParams& params, Row& row, RunningSums<V>& sum
   const Scored<V> scored = score_row(params.logits, row, true);
 
   // A masked token may hold NaN, so its terms are replaced, not multiplied by 0.
-  row.each([&](int i) { row.sums[i] += row.real ? row.s[i] * scored.to_share : V{}; });
+  row.publish(row.values, [&, real = row.real, to_share = scored.to_share](int i) {
+    const V score = row.s[i];
+    row.sums[i] += real ? score * to_share : V{};
+    return score;
+  });
   const V log_sum_exp = scored.log_sum_exp();
   sums.z_loss += row.real ? log_sum_exp * log_sum_exp : V{};
   if (params.entropy_coef) {
     const V sum = row.sum([&](int i) { return row.s[i] * log_share(row.s[i] * scored.to_share); });
     sums.entropy -= row.real ? sum * scored.to_share : V{};
   }
-  row.publish(row.values, [&](int i) { return row.s[i]; });
 
   // Every score grows with its logit, and logits keep apart what scores round to the same value.
   const bool counts_top_k = params.loss_counts == LossCounts::kTopK;

@@ -84,7 +84,7 @@ MOE_INLINE Scored<V> score_row(const Logits& logits, Row& row, bool needs_log_su
   if (softmax || needs_log_sum_exp) scored.top = row.max([&](int i) { return row.z[i]; });
   if (softmax) {
     scored.exponentials =
-        row.sum([&](int i) { return row.s[i] = Math<V>::exp((row.z[i] - scored.top) * scored.gain); });
+        row.sum([&row, scored](int i) { return row.s[i] = Math<V>::exp((row.z[i] - scored.top) * scored.gain); });
     const V factor = 1.0f / scored.exponentials;
     row.each([&](int i) { row.s[i] *= factor; });
   } else {

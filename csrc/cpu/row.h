@@ -135,9 +135,12 @@ class Row {
 
   template <typename F>
   MOE_INLINE Vec max(F f) const {
-    Vec even = f(0), odd = f(experts_ - 1);
-    for (int i = 0; i + 1 < experts_; i += 2) even = larger(f(i), even), odd = larger(f(i + 1), odd);
-    return larger(even, odd);
+    Vec tops[4];
+    for (int i = 0; i < 4; ++i) tops[i] = f(std::max(experts_ - 1 - i, 0));
+    for (int first = 0; first + 4 <= experts_; first += 4) {
+      for (int i = 0; i < 4; ++i) tops[i] = larger(f(first + i), tops[i]);
+    }
+    return larger(larger(tops[0], tops[1]), larger(tops[2], tops[3]));
   }
 
   template <typename T, typename F>
