@@ -1,5 +1,7 @@
 #include "cuda/launch.cuh"
 
+#include <map>
+#include <mutex>
 #include <vector>
 
 namespace moe {
@@ -30,6 +32,16 @@ std::vector<DeviceInfo> describe_devices() {
 const DeviceInfo& device_info(int device) {
   static const std::vector<DeviceInfo> devices = describe_devices();
   return devices[device];
+}
+
+void allow_shared_bytes(const void* kernel, int device, int bytes) {
+  static std::mutex mutex;
+  static std::map<std::pair<const void*, int>, int> limits;
+  const std::scoped_lock lock(mutex);
+  int& limit = limits[{kernel, device}];
+  if (bytes <= limit) return;
+  check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  limit = bytes;
 }
 
 }  // namespace moe

@@ -19,6 +19,9 @@ inline void check_cuda(cudaError_t status) {
   if (status != cudaSuccess) fail("CUDA error: ", cudaGetErrorString(status));
 }
 
+// Only ever raises the kernel's limit on the current device, since another thread may be about to launch it.
+void allow_shared_bytes(const void* kernel, int device, int bytes);
+
 // Whether all of these are multiples of 16 bytes. A null pointer is.
 template <typename... Values>
 bool aligned_16(Values... addresses_or_bytes) {
@@ -31,9 +34,8 @@ template <typename Params>
 void launch(Cuda target, void (*kernel)(Params), dim3 grid, int threads, int shared_bytes, const Params& params,
             bool cooperative = false) {
   if (grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  if (shared_bytes > 32 << 10) {  // static shared memory counts toward the 48 KB that need no request
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-  }
+  // Static shared memory counts toward the 48 KB that need no request.
+  if (shared_bytes > 32 << 10) allow_shared_bytes(reinterpret_cast<const void*>(kernel), target.device, shared_bytes);
   cudaLaunchAttribute overlap = {.id = cudaLaunchAttributeProgrammaticStreamSerialization};
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchAttribute together = {.id = cudaLaunchAttributeCooperative};
