@@ -28,6 +28,8 @@ class MoE(nn.Module):
             raise ValueError(f"MoE: shared_mix must be 'sum' or 'learned', got {shared_mix!r}")
         if shared_mix == "learned" and shared is None:
             raise ValueError("MoE: shared_mix='learned' needs a shared expert")
+        if getattr(experts, "batch_invariant", False):
+            router.batch_invariant = True
         self.router, self.experts, self.shared = router, experts, shared
         self.mix = None
         if shared_mix == "learned":

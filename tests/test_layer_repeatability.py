@@ -30,16 +30,17 @@ def test_runs_repeat_bit_for_bit(device):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["fp32", "bf16"])
 @torch.no_grad()
-def test_a_token_and_its_logits_give_the_same_bits_in_any_batch(device, dtype):
+def test_a_token_gets_the_same_bits_in_any_batch(device, dtype):
     d, sizes = (64, (7, 40)) if SIMULATED else (256, (7, 4096))
     layer = big_layer(d, device, dtype, batch_invariant=True)
 
-    def run(x, logits):
-        routing = layer.router.route(logits)
-        return routing.experts, layer.experts(x, routing.experts, routing.weights, routing.plan)
+    def run(x):
+        routing = layer.router(x)
+        return routing.logits, routing.experts, layer(x)[0]
 
-    token = torch.randn(1, d).to(device, dtype), torch.randn(1, 64).to(device)
-    alone = run(*token)
+    token = torch.randn(1, d).to(device, dtype)
+    alone = run(token)
+    torch.testing.assert_close(alone[0], token.float() @ layer.router.weight.float().T)
     for size in sizes:
-        among = run(*(torch.cat([row, torch.randn(size - 2, row.shape[1]).to(row), row]) for row in token))
+        among = run(torch.cat([token, torch.randn(size - 2, d).to(token), token]))
         assert_equal([result[[0, -1]] for result in among], [result.expand(2, -1) for result in alone])

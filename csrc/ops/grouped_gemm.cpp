@@ -6,7 +6,8 @@ namespace moe {
 namespace {
 
 Tensor grouped_gemm(const Tensor& rows_in, const Tensor& w_in, const Tensor& offsets, const OptionalTensor& bias_in,
-                    const OptionalTensor& w_scale, const std::optional<std::string>& tile, bool allow_tf32) {
+                    const OptionalTensor& w_scale, const std::optional<std::string>& tile, bool allow_tf32,
+                    bool batch_invariant) {
   const Call call("grouped_gemm", "rows", rows_in);
   const Tensor rows = call.floats("rows", rows_in, "[rows, in]", {kAny, kAny});
   const ScalarType dtype = rows.scalar_type();
@@ -14,7 +15,7 @@ Tensor grouped_gemm(const Tensor& rows_in, const Tensor& w_in, const Tensor& off
                          {kAny, kAny, rows.size(1)});
   const CheckedGroups groups(call, "offsets", offsets, w_in.size(0), rows.size(0));
   const OptionalTensor bias = call.input("bias", bias_in, dtype, "[experts, out]", {w_in.size(0), w_in.size(1)});
-  const GemmOptions options = checked_options(call, tile, allow_tf32);
+  const GemmOptions options = checked_options(call, tile, allow_tf32, batch_invariant);
 
   Tensor out = call.empty({rows.size(0), w_in.size(1)}, dtype);
   call.launch(
@@ -59,8 +60,8 @@ Tensor grouped_sum(const Tensor& rows_in, const Tensor& offsets) {
 }  // namespace
 
 MOE_OPERATOR(grouped_gemm,
-             "(Tensor rows, Tensor w, Tensor offsets, Tensor? bias, Tensor? w_scale, str? tile, bool allow_tf32) "
-             "-> Tensor");
+             "(Tensor rows, Tensor w, Tensor offsets, Tensor? bias, Tensor? w_scale, str? tile, bool allow_tf32, "
+             "bool batch_invariant=False) -> Tensor");
 MOE_OPERATOR(grouped_outer, "(Tensor left, Tensor right, Tensor offsets, str? tile, bool allow_tf32) -> Tensor");
 MOE_OPERATOR(grouped_sum, "(Tensor rows, Tensor offsets) -> Tensor");
 

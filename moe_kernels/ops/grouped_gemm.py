@@ -23,6 +23,7 @@ def grouped_gemm(
     bias: Tensor | None = None,
     w_scale: Tensor | None = None,
     *,
+    batch_invariant: bool = False,
     tile: str | None = None,
 ) -> Tensor:
     """`F.linear(rows[a:b], w[e], bias[e])` for each expert `e`, where `a, b = offsets[e], offsets[e + 1]`.
@@ -33,6 +34,7 @@ def grouped_gemm(
         offsets: int32 [E + 1], from 0 and never decreasing, as in `Plan.offsets`.
         bias: [E, out].
         w_scale: the block scales of a float8 `w`, as `quantize_fp8` returns them. For inference only.
+        batch_invariant: gives a row's output the same bits whatever the other rows.
         tile: forces one of `build_info()["tiles"]` on CUDA, for tests and sweeps.
 
     Returns:
@@ -41,10 +43,10 @@ def grouped_gemm(
     tensors = autocast(rows, w, bias)
     options = (tile, allows_tf32(tensors[0]))
     if not needs_grad(*tensors):
-        return _grouped_gemm(*tensors[:2], offsets, tensors[2], w_scale, *options)
+        return _grouped_gemm(*tensors[:2], offsets, tensors[2], w_scale, *options, batch_invariant)
     if w_scale is not None:
         raise ValueError("grouped_gemm: w_scale is for inference and gives no gradient; call under torch.no_grad()")
-    return _GroupedGemm.apply(*tensors, offsets, options)
+    return _GroupedGemm.apply(*tensors, offsets, options, batch_invariant)
 
 
 def is_transposed(w: Tensor) -> bool:
@@ -54,8 +56,10 @@ def is_transposed(w: Tensor) -> bool:
 
 class _GroupedGemm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, w: Tensor, bias: Tensor | None, offsets: Tensor, options: tuple) -> Tensor:
-        out = _grouped_gemm(rows, w, offsets, bias, None, *options)
+    def forward(
+        ctx: Any, rows: Tensor, w: Tensor, bias: Tensor | None, offsets: Tensor, options: tuple, batch_invariant: bool
+    ) -> Tensor:
+        out = _grouped_gemm(rows, w, offsets, bias, None, *options, batch_invariant)
         ctx.save_for_backward(rows if w.requires_grad else None, w, offsets)
         ctx.options = options
         return out
@@ -74,7 +78,7 @@ class _GroupedGemm(torch.autograd.Function):
             grad_w = _grouped_outer(grad, rows, offsets, *ctx.options)
         if ctx.needs_input_grad[2]:
             grad_bias = _grouped_sum(grad, offsets)
-        return grad_rows, grad_w, grad_bias, None, None
+        return grad_rows, grad_w, grad_bias, None, None, None
 
 
 @fake("grouped_gemm")

@@ -44,6 +44,7 @@ def grouped_gemm(
     bias: Tensor | None = None,
     w_scale: Tensor | None = None,
     *,
+    batch_invariant: bool = False,
     tile: str | None = None,
 ) -> Tensor:
     matrices = (w if w_scale is None else dequantize_fp8(w, w_scale, rows.dtype)).unbind()

@@ -31,6 +31,8 @@ class Router(nn.Module):
         capacity_group_size, loss_group_size: a number of tokens, "sequence" for the last axis but one of `x`, or None
             for all tokens.
         jitter: in training, the router's input is multiplied by U(1 - jitter, 1 + jitter).
+        batch_invariant: gives a token's logits the same bits alone or in any batch. `MoE` turns it on for experts that
+            have it.
         **settings: further keywords of `route`. They are kept in `self.settings`, where they may be changed.
             In evaluation, the ones that draw noise or balance the batch are off.
 
@@ -57,6 +59,7 @@ class Router(nn.Module):
         jitter: float = 0.0,
         balance_coef: float = 0.01,
         z_coef: float = 0.0,
+        batch_invariant: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
         **settings: Any,
@@ -75,7 +78,7 @@ class Router(nn.Module):
         self.capacity, self.min_capacity = capacity, min_capacity
         self.capacity_group_size, self.loss_group_size = capacity_group_size, loss_group_size
         self.jitter, self.balance_coef, self.z_coef = jitter, balance_coef, z_coef
-        self.settings = settings
+        self.batch_invariant, self.settings = batch_invariant, settings
         self.pending: dict[str, Tensor] = {}
         self.observers: tuple[Callable[[Routing, Tensor | None, int], None], ...] = ()  # see RoutingStats
         # A wrong setting fails here, and not at the first batch.
@@ -99,7 +102,7 @@ class Router(nn.Module):
         """fp32 [..., E]."""
         if self.training and self.jitter:  # in fp32: bf16 has only four values within 1% of 1
             x = x * (torch.rand(x.shape, dtype=torch.float32, device=x.device) * (2 * self.jitter) + (1 - self.jitter))
-        return project(x, self.weight)
+        return project(x, self.weight, self.batch_invariant)
 
     def route(self, logits: Tensor, mask: Tensor | None = None, **inputs: Any) -> Routing:
         """Routes `logits` [..., E]. The result's tokens are flattened.

@@ -6,20 +6,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from moe_kernels.ops.grouped_gemm import grouped_gemm
 from moe_kernels.ops.library import needs_grad
 
 
-def project(x: Tensor, weight: Tensor) -> Tensor:
+def project(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     """`x` [..., d] times the transpose of `weight` [E, d]."""
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"router: x must have shape [..., hidden_size = {weight.shape[1]}], got {list(x.shape)}")
     device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
     if device != "meta" and torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
-            return project(x, weight)
-    if x.dtype == weight.dtype == torch.float32:
+            return project(x, weight, batch_invariant)
+    if x.dtype == weight.dtype == torch.float32 and not batch_invariant:
         return F.linear(x, weight)
-    logits = (_Project.apply if needs_grad(x, weight) else _widened)(x.reshape(-1, x.shape[-1]), weight)
+    multiply = _Project.apply if needs_grad(x, weight) else _widened
+    logits = multiply(x.reshape(-1, x.shape[-1]), weight, batch_invariant)
     return logits.view(*x.shape[:-1], weight.shape[0])
 
 
@@ -27,7 +29,10 @@ def _has_fast_path(x: Tensor, weight: Tensor) -> bool:
     return x.is_cuda and x.dtype == weight.dtype and x.element_size() == 2
 
 
-def _widened(x: Tensor, weight: Tensor) -> Tensor:
+def _widened(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+    if batch_invariant:  # torch's product picks its kernel by the batch
+        one_group = torch.arange(2, dtype=torch.int32, device=x.device) * x.shape[0]
+        return grouped_gemm(x.float(), weight.float()[None], one_group, batch_invariant=True)
     if _has_fast_path(x, weight):  # tensor cores, whose fp32 sums are stored unrounded
         return torch.mm(x, weight.T, out_dtype=torch.float32)
     return F.linear(x.float(), weight.float())
@@ -37,12 +42,12 @@ class _Project(torch.autograd.Function):
     """Saves `x` itself, which the experts save too, and not an fp32 copy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
         ctx.save_for_backward(x, weight)
-        return _widened(x, weight)
+        return _widened(x, weight, batch_invariant)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         dtype = x.dtype if _has_fast_path(x, weight) else torch.float32
         grad = grad.to(dtype)
@@ -51,4 +56,4 @@ class _Project(torch.autograd.Function):
             grad_x = (grad @ weight.to(dtype)).to(x.dtype)
         if ctx.needs_input_grad[1]:
             grad_weight = (grad.T @ x.to(dtype)).to(weight.dtype)
-        return grad_x, grad_weight
+        return grad_x, grad_weight, None
