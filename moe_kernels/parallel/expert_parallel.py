@@ -49,6 +49,8 @@ class ExpertParallel(Experts):
             raise TypeError(f"ExpertParallel: experts must be a plain Experts, got {type(experts).__name__}")
         if isinstance(experts.w_up, DTensor):
             raise ValueError("ExpertParallel: experts must be whole, got sharded ones; apply FSDP afterwards")
+        if experts.w_up_scale is not None:
+            raise ValueError("ExpertParallel: experts must not be float8")
         if max_tokens is not None and max_tokens < 1:
             raise ValueError(f"ExpertParallel: max_tokens must be positive, got {max_tokens}")
         mesh = _as_mesh(group, experts.w_up.device)

@@ -236,6 +236,7 @@ def test_bad_input_is_refused_before_anything_is_sent(world):
         "group must divide the number of experts, 3, got 2": lambda: ExpertParallel(mk.Experts(3, WIDTH, 8)),
         "experts must be a plain Experts": lambda: ExpertParallel(layer),
         "group must be a DeviceMesh or a ProcessGroup": lambda: ExpertParallel(plain, [0, 1]),
+        "experts must not be float8": lambda: ExpertParallel(mk.Experts(4, 16, 16).quantize_fp8_()),
         "max_tokens must be positive": lambda: ExpertParallel(plain, max_tokens=0),
         "x must have shape": lambda: layer(x[:, :3], experts, weights),
         "experts must be int32 or int64": lambda: layer(x, weights, weights),
