@@ -114,7 +114,7 @@ def main(arguments: list[str] | None = None) -> int:
 
     if options.plot:
         report.write_plot(options.plot, description, results)
-    return int(any(entry.side == "ours" and entry.failure for result in results for entry in result.entries))
+    return int(any(entry.is_our_fault for result in results for entry in result.entries))
 
 
 if __name__ == "__main__":

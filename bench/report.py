@@ -32,7 +32,7 @@ def table(results: list[Result]) -> Table:
         for entry in result.entries:
             name = f"  {'mk ' if entry.side == 'ours' else ''}{entry.name}{' (graph)' if entry.graph else ''}"
             if entry.failure:
-                grid.add_row(escape(f"{name}: {entry.failure[:110]}"), style="red" if entry.side == "ours" else "dim")
+                grid.add_row(escape(f"{name}: {entry.failure[:110]}"), style="red" if entry.is_our_fault else "dim")
                 continue
             grid.add_row(
                 name,

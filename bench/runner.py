@@ -43,6 +43,11 @@ class Entry:
     share_of_ceiling: float = math.nan
     joules: float = math.nan
 
+    @property
+    def is_our_fault(self) -> bool:
+        """The transformers hook without transformers is not."""
+        return self.side == "ours" and self.failure is not None and not self.failure.startswith("ModuleNotFound")
+
 
 @dataclass
 class Result:

@@ -13,7 +13,14 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
-torch.ops.load_library(str(Path(__file__).parents[1] / "libmoe_kernels.so"))
+try:
+    torch.ops.load_library(str(Path(__file__).parents[1] / "libmoe_kernels.so"))
+except OSError as error:
+    raise ImportError(
+        f"moe_kernels cannot load its compiled library: {error.__cause__ or error}. It needs torch 2.10 or later "
+        f"(this is {torch.__version__}), and the CUDA runtime that it was built with, if any. Build it for this "
+        "machine with `pip install -e .` in a clone."
+    ) from error
 _library = torch.library.Library("moe_kernels", "FRAGMENT")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
