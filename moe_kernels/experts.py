@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from moe_kernels.fp8 import quantize_fp8
 from moe_kernels.ops.experts import fused_experts
+from moe_kernels.ops.limits import check_stack
 from moe_kernels.ops.plan import Plan
 from moe_kernels.reference.experts import GATED, UNGATED
 
@@ -60,6 +61,7 @@ class Experts(nn.Module):
             return nn.Parameter(torch.empty(num_experts, *shape, device=device, dtype=dtype))
 
         pre_size = 2 * expert_size if activation in GATED else expert_size
+        check_stack("Experts", (num_experts, pre_size, hidden_size))
         self.w_up, self.w_down = stack(pre_size, hidden_size), stack(hidden_size, expert_size)
         self.register_parameter("b_up", stack(pre_size) if bias else None)
         self.register_parameter("b_down", stack(hidden_size) if bias else None)

@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
+#include <exception>
 #include <string>
 
 #ifdef MOE_WITH_CUDA
@@ -75,8 +76,6 @@ DType dtype_of(const Tensor& tensor) {
   return dtype == ScalarType::Float ? DType::kFloat32 : dtype == ScalarType::Half ? DType::kFloat16 : DType::kBFloat16;
 }
 
-Tensor dense(const Tensor& tensor) { return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor); }
-
 Call::Call(const char* name, const char* first_name, const Tensor& first)
     : name_(name), first_name_(first_name), cuda_(first.is_cuda()), device_(first.get_device_index()) {
 #ifndef MOE_WITH_CUDA
@@ -99,16 +98,14 @@ void Call::check(const char* name, const Tensor& tensor, std::initializer_list<S
   if (!std::ranges::equal(shape, sizes, [](int64_t wanted, int64_t got) { return wanted == kAny || wanted == got; })) {
     fail(name_, ": ", name, " must have shape ", axes, " = ", shape_name(shape), ", got ", shape_name(sizes));
   }
+  int64_t bytes = 1;
+  if (tensor.numel() > 0) TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(tensor.get(), &bytes));
+  require(bytes > 0, name, " has no memory: its storage was freed, as FSDP does to a parameter outside its module");
 }
 
-Tensor Call::input(const char* name, const Tensor& tensor, ScalarType dtype, const char* axes, Shape shape) const {
-  check(name, tensor, {dtype}, axes, shape);
-  return dense(tensor);
-}
-
-Tensor Call::floats(const char* name, const Tensor& tensor, const char* axes, Shape shape) const {
-  check(name, tensor, {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half}, axes, shape);
-  return dense(tensor);
+Tensor Call::copy(const Tensor& tensor) const {
+  return copies_.emplace_back(tensor.is_contiguous() ? torch::stable::clone(tensor)
+                                                     : torch::stable::contiguous(tensor));
 }
 
 Tensor Call::empty(Shape shape, ScalarType dtype) const {
@@ -129,15 +126,16 @@ Tensor Call::empty(Shape shape, ScalarType dtype) const {
 }
 
 #ifdef MOE_WITH_CUDA
-// cudaSetDevice also runs when the device is current: autograd's threads have no context before it.
-Call::CudaScope::CudaScope(int device) : device_(device) {
-  cudaError_t status = cudaGetDevice(&previous_);
-  if (status == cudaSuccess) status = cudaSetDevice(device);
+// cudaSetDevice makes a context, which autograd's threads lack before it. Going back is left to torch's guard, which
+// makes none on a device that the process has not used.
+Call::CudaScope::CudaScope(int device) : device_(device), guard_(device) {
+  const cudaError_t status = cudaSetDevice(device);
   if (status != cudaSuccess) fail("CUDA error: ", cudaGetErrorString(status));
 }
 
+// A refused launch has been thrown, and torch must not report it again after its own next one.
 Call::CudaScope::~CudaScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
+  if (std::uncaught_exceptions()) cudaGetLastError();
 }
 
 void* Call::CudaScope::stream() const {

@@ -1,6 +1,7 @@
 // One call of an operator: checks its arguments, allocates its outputs, and runs its kernels on the right device.
 #pragma once
 
+#include <torch/csrc/stable/accelerator.h>
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
@@ -9,6 +10,7 @@
 
 #include "common/base.h"
 #include "ops/cpu_level.h"
+#include "ops/text.h"
 
 namespace moe {
 
@@ -19,9 +21,10 @@ using Shape = std::initializer_list<int64_t>;
 
 inline constexpr int64_t kAny = -1;  // in a Shape: any size
 
-// The type of a tensor that Call::floats has accepted.
+// The type of a tensor that Call::check_floats has accepted.
 DType dtype_of(const Tensor& tensor);
 
+// Of a tensor that is known to be contiguous. Call::read gives those of the arguments.
 template <typename T = void>
 T* pointer(const Tensor& tensor) {
   return static_cast<T*>(tensor.data_ptr());
@@ -32,9 +35,7 @@ T* pointer(const OptionalTensor& tensor) {
   return tensor ? pointer<T>(*tensor) : nullptr;
 }
 
-inline AnyFloats any_floats(const OptionalTensor& tensor) {
-  return tensor ? AnyFloats{tensor->data_ptr(), dtype_of(*tensor)} : AnyFloats{};
-}
+inline AnyFloats any_floats(const Tensor& tensor) { return {tensor.data_ptr(), dtype_of(tensor)}; }
 
 class Call {
  public:
@@ -56,16 +57,29 @@ class Call {
   void check(const char* name, const Tensor& tensor, std::initializer_list<ScalarType> dtypes, const char* axes,
              Shape shape) const;
 
-  // These check as above, and return the tensor contiguous. `floats` accepts float32, bfloat16 and float16.
-  Tensor input(const char* name, const Tensor& tensor, ScalarType dtype, const char* axes, Shape shape) const;
-  Tensor floats(const char* name, const Tensor& tensor, const char* axes, Shape shape) const;
-  OptionalTensor input(const char* name, const OptionalTensor& tensor, ScalarType dtype, const char* axes,
-                       Shape shape) const {
-    return tensor ? OptionalTensor(input(name, *tensor, dtype, axes, shape)) : std::nullopt;
+  void check(const char* name, const OptionalTensor& tensor, std::initializer_list<ScalarType> dtypes, const char* axes,
+             Shape shape) const {
+    if (tensor) check(name, *tensor, dtypes, axes, shape);
   }
-  OptionalTensor floats(const char* name, const OptionalTensor& tensor, const char* axes, Shape shape) const {
-    return tensor ? OptionalTensor(floats(name, *tensor, axes, shape)) : std::nullopt;
+  void check_floats(const char* name, const auto& tensor, const char* axes, Shape shape) const {
+    check(name, tensor, {ScalarType::Float, ScalarType::BFloat16, ScalarType::Half}, axes, shape);
   }
+
+  // An argument's elements, contiguous until the call ends. This may copy it, so make every check first.
+  template <typename T = void>
+  T* read(const Tensor& tensor) const {
+    return pointer<T>(tensor.is_contiguous() ? tensor : copy(tensor));
+  }
+  template <typename T = void>
+  T* read(const OptionalTensor& tensor) const {
+    return tensor ? read<T>(*tensor) : nullptr;
+  }
+  AnyFloats read_floats(const Tensor& tensor) const { return {read(tensor), dtype_of(tensor)}; }
+  AnyFloats read_floats(const OptionalTensor& tensor) const { return tensor ? read_floats(*tensor) : AnyFloats{}; }
+  AnyIds read_ids(const Tensor& ids) const { return {read(ids), ids.scalar_type() == ScalarType::Long}; }
+
+  // A contiguous and aligned copy, which lives until the call ends.
+  Tensor copy(const Tensor& tensor) const;
 
   Tensor empty(Shape shape, ScalarType dtype) const;
 
@@ -111,17 +125,16 @@ class Call {
     void* stream() const;
 
    private:
-    int device_, previous_ = 0;
+    int device_;
+    torch::stable::accelerator::DeviceGuard guard_;
   };
 
   const char* name_;
   const char* first_name_;
   bool cuda_;
   int device_;
+  mutable std::vector<Tensor> copies_;
 };
-
-// The tensor itself if it is contiguous, else a copy that is.
-Tensor dense(const Tensor& tensor);
 
 }  // namespace moe
 

@@ -39,68 +39,50 @@ struct Arguments {
   const Tensor &offsets, &row_of_slot, &slot_of_row;
   const std::string& activation;
   std::optional<double> limit;
-  const std::optional<std::string>& tile;
+  const OptionalText& tile;
   bool allow_tf32;
   bool batch_invariant = false;
   OptionalTensor w_up_scale = {}, w_down_scale = {};
 };
 
-struct CheckedInputs {
-  CheckedInputs(const Call& call, const Arguments& in)
-      : activation(checked_activation(call, in.activation, in.limit)),
-        plan(call, in.row_of_slot, in.slot_of_row),
-        x(call.floats("x", in.x, "[the tokens that were routed, d]", {plan.map.num_tokens, kAny})),
-        dtype(x.scalar_type()),
-        weights(call.floats("weights", in.weights, "[tokens, k]", {plan.map.num_tokens, plan.map.k})),
-        down(call, "w_down", in.w_down, in.w_down_scale, dtype, "[experts, the width of x, n]",
-             {kAny, x.size(1), kAny}),
-        num_experts(in.w_down.size(0)),
-        up(call, "w_up", in.w_up, in.w_up_scale, dtype,
-           activation.inputs() == 2 ? "[experts, 2n, d]" : "[experts, n, d]",
-           {num_experts, activation.inputs() * down.weights.inputs, x.size(1)}),
-        groups(call, "plan.offsets", in.offsets, num_experts, plan.map.num_rows),
-        b_up(call.input("b_up", in.b_up, dtype, "[experts, the rows of w_up]", {num_experts, up.weights.outputs})),
-        b_down(call.input("b_down", in.b_down, dtype, "[experts, d]", {num_experts, x.size(1)})),
-        inputs{dtype_of(x),
-               groups.groups,
-               plan.map,
-               pointer(x),
-               any_floats(weights),
-               up.weights,
-               down.weights,
-               pointer(b_up),
-               pointer(b_down),
-               activation,
-               checked_options(call, in.tile, in.allow_tf32, in.batch_invariant)} {}
+// Checks every argument, and then reads them.
+ExpertsInputs checked_inputs(const Call& call, const Arguments& in) {
+  const Activation activation = checked_activation(call, in.activation, in.limit);
+  const CheckedSlotMap plan(call, in.row_of_slot, in.slot_of_row);
+  call.check_floats("x", in.x, "[the tokens that were routed, d]", {plan.tokens, kAny});
+  call.check_floats("weights", in.weights, "[tokens, k]", {plan.tokens, plan.k});
+  const ScalarType dtype = in.x.scalar_type();
+  const int64_t d = in.x.size(1);
+  const CheckedWeights down(call, "w_down", in.w_down, in.w_down_scale, dtype, "[experts, the width of x, n]",
+                            {kAny, d, kAny});
+  const int64_t experts = in.w_down.size(0), pre_width = activation.inputs() * in.w_down.size(2);
+  const CheckedWeights up(call, "w_up", in.w_up, in.w_up_scale, dtype,
+                          activation.inputs() == 2 ? "[experts, 2n, d]" : "[experts, n, d]", {experts, pre_width, d});
+  const Groups groups = checked_groups(call, "plan.offsets", in.offsets, experts, plan.rows);
+  call.check("b_up", in.b_up, {dtype}, "[experts, the rows of w_up]", {experts, pre_width});
+  call.check("b_down", in.b_down, {dtype}, "[experts, d]", {experts, d});
+  const GemmOptions options = checked_options(call, in.tile, in.allow_tf32, in.batch_invariant);
 
-  const Activation activation;
-  const CheckedSlotMap plan;
-  const Tensor x;
-  const ScalarType dtype;
-  const Tensor weights;
-  const CheckedWeights down;
-  const int64_t num_experts;
-  const CheckedWeights up;
-  const CheckedGroups groups;
-  const OptionalTensor b_up, b_down;
-  const ExpertsInputs inputs;
-};
+  return {dtype_of(in.x), groups,          plan.read(call),    call.read(in.x),      call.read_floats(in.weights),
+          up.read(call),  down.read(call), call.read(in.b_up), call.read(in.b_down), activation,
+          options};
+}
 
 // Returns the output and, if it is to be kept, the pre-activation.
 std::tuple<Tensor, Tensor> fused_experts(const Tensor& x, const Tensor& weights, const Tensor& w_up,
                                          const Tensor& w_down, const OptionalTensor& b_up, const OptionalTensor& b_down,
                                          const Tensor& offsets, const Tensor& row_of_slot, const Tensor& slot_of_row,
-                                         const std::string& activation, std::optional<double> limit,
-                                         const std::optional<std::string>& tile, bool allow_tf32, bool batch_invariant,
-                                         const OptionalTensor& w_up_scale, const OptionalTensor& w_down_scale,
-                                         bool keep_pre) {
+                                         const Text& activation, std::optional<double> limit, const OptionalText& tile,
+                                         bool allow_tf32, bool batch_invariant, const OptionalTensor& w_up_scale,
+                                         const OptionalTensor& w_down_scale, bool keep_pre) {
   const Call call("fused_experts", "x", x);
-  const CheckedInputs checked(call, {x, weights, w_up, w_down, b_up, b_down, offsets, row_of_slot, slot_of_row,
-                                     activation, limit, tile, allow_tf32, batch_invariant, w_up_scale, w_down_scale});
+  const ExpertsInputs inputs =
+      checked_inputs(call, {x, weights, w_up, w_down, b_up, b_down, offsets, row_of_slot, slot_of_row, activation,
+                            limit, tile, allow_tf32, batch_invariant, w_up_scale, w_down_scale});
 
-  Tensor y = call.empty({x.size(0), x.size(1)}, checked.dtype);
-  Tensor pre = call.empty_if(keep_pre, {slot_of_row.size(0), w_up.size(1)}, checked.dtype);
-  call.launch(ExpertsForwardParams{checked.inputs, pointer(pre), pointer(y)});
+  Tensor y = call.empty({x.size(0), x.size(1)}, x.scalar_type());
+  Tensor pre = call.empty_if(keep_pre, {slot_of_row.size(0), w_up.size(1)}, x.scalar_type());
+  call.launch(ExpertsForwardParams{inputs, pointer(pre), pointer(y)});
   return {y, pre};
 }
 
@@ -108,14 +90,14 @@ std::tuple<Tensor, Tensor> fused_experts(const Tensor& x, const Tensor& weights,
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> fused_experts_backward(
     const Tensor& x, const Tensor& weights, const Tensor& w_up, const Tensor& w_down, const OptionalTensor& b_up,
     const OptionalTensor& b_down, const Tensor& offsets, const Tensor& row_of_slot, const Tensor& slot_of_row,
-    const std::string& activation, std::optional<double> limit, const std::optional<std::string>& tile, bool allow_tf32,
-    const Tensor& pre_in, const Tensor& grad_y_in, const std::vector<int64_t>& wanted) {
+    const Text& activation, std::optional<double> limit, const OptionalText& tile, bool allow_tf32, const Tensor& pre,
+    const Tensor& grad_y, const std::vector<int64_t>& wanted) {
   const Call call("fused_experts_backward", "x", x);
-  const CheckedInputs checked(call, {x, weights, w_up, w_down, b_up, b_down, offsets, row_of_slot, slot_of_row,
-                                     activation, limit, tile, allow_tf32});
-  const ScalarType dtype = checked.dtype;
-  const Tensor pre = call.input("pre", pre_in, dtype, "[rows, the rows of w_up]", {slot_of_row.size(0), w_up.size(1)});
-  const Tensor grad_y = call.input("grad_y", grad_y_in, dtype, "[tokens, d]", {x.size(0), x.size(1)});
+  const ExpertsInputs inputs = checked_inputs(call, {x, weights, w_up, w_down, b_up, b_down, offsets, row_of_slot,
+                                                     slot_of_row, activation, limit, tile, allow_tf32});
+  const ScalarType dtype = x.scalar_type();
+  call.check("pre", pre, {dtype}, "[rows, the rows of w_up]", {slot_of_row.size(0), w_up.size(1)});
+  call.check("grad_y", grad_y, {dtype}, "[tokens, d]", {x.size(0), x.size(1)});
   call.require(wanted.size() == 6, "wanted must have 6 entries, got ", wanted.size());
 
   const auto gradient_like = [&](bool want, const Tensor& w) {
@@ -125,9 +107,9 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> fused_experts_backwar
   Tensor grad_x = call.empty_if(wanted[0], {x.size(0), x.size(1)}, dtype);
   Tensor grad_weights = call.empty_if(wanted[1], {weights.size(0), weights.size(1)}, weights.scalar_type());
   Tensor grad_up = gradient_like(wanted[2], w_up), grad_down = gradient_like(wanted[3], w_down);
-  Tensor grad_b_up = call.empty_if(wanted[4], {checked.num_experts, w_up.size(1)}, dtype);
-  Tensor grad_b_down = call.empty_if(wanted[5], {checked.num_experts, x.size(1)}, dtype);
-  call.launch(ExpertsBackwardParams{checked.inputs, pointer(pre), pointer(grad_y), pointer(grad_x),
+  Tensor grad_b_up = call.empty_if(wanted[4], {w_up.size(0), w_up.size(1)}, dtype);
+  Tensor grad_b_down = call.empty_if(wanted[5], {w_up.size(0), x.size(1)}, dtype);
+  call.launch(ExpertsBackwardParams{inputs, call.read(pre), call.read(grad_y), pointer(grad_x),
                                     any_floats(grad_weights), pointer(grad_up), pointer(grad_down), pointer(grad_b_up),
                                     pointer(grad_b_down)});
   return {grad_x, grad_weights, grad_up, grad_down, grad_b_up, grad_b_down};

@@ -1,32 +1,31 @@
 #include "ops/gemm_arguments.h"
 
-#include <torch/csrc/stable/ops.h>
-
 namespace moe {
 
-CheckedGroups::CheckedGroups(const Call& call, const char* name, const Tensor& offsets_in, int64_t num_experts,
-                             int64_t num_rows)
-    : offsets(call.input(name, offsets_in, ScalarType::Int, "[num_experts + 1]", {num_experts + 1})),
-      groups{pointer<int32_t>(offsets), int(num_experts), int(num_rows)} {
+Groups checked_groups(const Call& call, const char* name, const Tensor& offsets, int64_t num_experts,
+                      int64_t num_rows) {
   call.at_most("the number of experts", num_experts, kMaxExperts);
   call.at_most("the number of rows", num_rows, kMaxRows);
-  if (!call.on_cpu()) return;
+  call.check(name, offsets, {ScalarType::Int}, "[num_experts + 1]", {num_experts + 1});
+  const Groups groups = {call.read<int32_t>(offsets), int(num_experts), int(num_rows)};
+  if (!call.on_cpu()) return groups;
   const int32_t* const at = groups.offsets;
   call.require(at[0] == 0, name, " must start at 0, got ", at[0]);
   for (int expert = 0; expert < num_experts; ++expert) {
     call.require(at[expert] <= at[expert + 1], name, " must not decrease, got ", at[expert], " then ", at[expert + 1]);
   }
   call.require(at[num_experts] <= num_rows, name, " must end within the ", num_rows, " rows, got ", at[num_experts]);
+  return groups;
 }
 
 bool is_transposed(const Tensor& stack) { return stack.stride(2) != 1 && stack.stride(1) == 1; }
 
-CheckedWeights::CheckedWeights(const Call& call, const char* name, const Tensor& tensor_in,
-                               const OptionalTensor& scales_in, ScalarType dtype, const char* axes, Shape shape)
-    : tensor(tensor_in) {
+CheckedWeights::CheckedWeights(const Call& call, const char* name, const Tensor& tensor, const OptionalTensor& scales,
+                               ScalarType dtype, const char* axes, Shape shape)
+    : tensor(tensor), scales(scales) {
   const bool fp8 = tensor.scalar_type() == ScalarType::Float8_e4m3fn;
-  call.require(fp8 || !scales_in, name, " must have dtype float8_e4m3fn where ", name, "_scale is given");
-  call.require(!fp8 || scales_in, name, " has dtype float8_e4m3fn, so ", name, "_scale must be given");
+  call.require(fp8 || !scales, name, " must have dtype float8_e4m3fn where ", name, "_scale is given");
+  call.require(!fp8 || scales, name, " has dtype float8_e4m3fn, so ", name, "_scale must be given");
   call.check(name, tensor, {fp8 ? ScalarType::Float8_e4m3fn : dtype}, axes, shape);
   const int64_t outputs = tensor.size(1), inputs = tensor.size(2);
   call.require(tensor.numel() > 0, name, " must not be empty, got shape [", tensor.size(0), ", ", outputs, ", ", inputs,
@@ -39,29 +38,31 @@ CheckedWeights::CheckedWeights(const Call& call, const char* name, const Tensor&
   if (fp8) {
     call.require(outputs % 16 == 0 && inputs % 16 == 0, name,
                  " in float8 must have sides that are multiples of 16, got ", outputs, " x ", inputs);
-    scales = call.input((std::string(name) + "_scale").c_str(), scales_in, ScalarType::Float,
-                        "[experts, blocks of 128 outputs, blocks of 128 inputs]",
-                        {tensor.size(0), ceil_div(outputs, kScaleBlock), ceil_div(inputs, kScaleBlock)});
-    tensor = dense(tensor);
-    if (reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16 != 0) tensor = torch::stable::clone(tensor);
-  } else if (tensor.stride(1) != 1 && tensor.stride(2) != 1) {
-    tensor = dense(tensor);
+    call.check((std::string(name) + "_scale").c_str(), scales, {ScalarType::Float},
+               "[experts, blocks of 128 outputs, blocks of 128 inputs]",
+               {tensor.size(0), ceil_div(outputs, kScaleBlock), ceil_div(inputs, kScaleBlock)});
   }
-
-  // The stride of an axis of length 1 is arbitrary, so it is given its dense value.
-  const bool transposed = is_transposed(tensor);
-  const int strided_axis = transposed ? 2 : 1;
-  weights = {.data = tensor.data_ptr(),
-             .outputs = int(outputs),
-             .inputs = int(inputs),
-             .transposed = transposed,
-             .expert_stride = tensor.size(0) > 1 ? tensor.stride(0) : outputs * inputs,
-             .stride = tensor.size(strided_axis) > 1 ? tensor.stride(strided_axis) : tensor.size(3 - strided_axis),
-             .scales = pointer<float>(scales)};
 }
 
-GemmOptions checked_options(const Call& call, const std::optional<std::string>& tile, bool allow_tf32,
-                            bool batch_invariant) {
+Weights CheckedWeights::read(const Call& call) const {
+  const bool in_place = scales ? tensor.is_contiguous() && reinterpret_cast<uintptr_t>(tensor.data_ptr()) % 16 == 0
+                               : tensor.stride(1) == 1 || tensor.stride(2) == 1 || tensor.is_contiguous();
+  const Tensor stack = in_place ? tensor : call.copy(tensor);
+  const int64_t outputs = stack.size(1), inputs = stack.size(2);
+
+  // The stride of an axis of length 1 is arbitrary, so it is given its dense value.
+  const bool transposed = is_transposed(stack);
+  const int strided_axis = transposed ? 2 : 1;
+  return {.data = stack.data_ptr(),
+          .outputs = int(outputs),
+          .inputs = int(inputs),
+          .transposed = transposed,
+          .expert_stride = stack.size(0) > 1 ? stack.stride(0) : outputs * inputs,
+          .stride = stack.size(strided_axis) > 1 ? stack.stride(strided_axis) : stack.size(3 - strided_axis),
+          .scales = call.read<float>(scales)};
+}
+
+GemmOptions checked_options(const Call& call, const OptionalText& tile, bool allow_tf32, bool batch_invariant) {
   return {tile ? Tile(&named(call, "tile", kTileShapes, *tile) - kTileShapes) : Tile::kAutomatic, allow_tf32,
           batch_invariant};
 }

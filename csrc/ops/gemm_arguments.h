@@ -1,4 +1,4 @@
-// The arguments that grouped_gemm and fused_experts share, checked and kept alive.
+// The arguments that grouped_gemm and fused_experts share, checked.
 #pragma once
 
 #include <string>
@@ -8,28 +8,23 @@
 
 namespace moe {
 
-struct CheckedGroups {
-  CheckedGroups(const Call& call, const char* name, const Tensor& offsets, int64_t num_experts, int64_t num_rows);
+Groups checked_groups(const Call& call, const char* name, const Tensor& offsets, int64_t num_experts, int64_t num_rows);
 
-  Tensor offsets;
-  Groups groups;
-};
-
-// Weights with a contiguous axis are read where they lie; others are copied.
 struct CheckedWeights {
   CheckedWeights(const Call& call, const char* name, const Tensor& tensor, const OptionalTensor& scales,
                  ScalarType dtype, const char* axes, Shape shape);
 
-  Tensor tensor;
-  OptionalTensor scales;
-  Weights weights;
+  // Weights with a contiguous axis are read where they lie; others are copied.
+  Weights read(const Call& call) const;
+
+  const Tensor& tensor;
+  const OptionalTensor& scales;
 };
 
 // Whether a stack of matrices has its middle axis contiguous, and not its last. Its gradient then does too.
 bool is_transposed(const Tensor& stack);
 
-GemmOptions checked_options(const Call& call, const std::optional<std::string>& tile, bool allow_tf32,
-                            bool batch_invariant = false);
+GemmOptions checked_options(const Call& call, const OptionalText& tile, bool allow_tf32, bool batch_invariant = false);
 
 // The entry of `table` with the given name.
 template <typename Entry, size_t N>

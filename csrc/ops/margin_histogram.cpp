@@ -5,21 +5,20 @@ namespace {
 
 constexpr int64_t kMaxBins = 1 << 16;
 
-Tensor margin_histogram(const Tensor& logits_in, const Tensor& bias_in, const Tensor& choices_in,
-                        const OptionalTensor& mask, int64_t bins, std::string score, double logit_std) {
-  const Call call("margin_histogram", "logits", logits_in);
-  call.check("choices", choices_in, {ScalarType::Int}, "[tokens, k]", {kAny, kAny});
-  const int64_t k = choices_in.size(1);
-  const CheckedLogits checked(call, logits_in, k, mask, score, logit_std);
-  const Logits& logits = checked.logits;
-  const Tensor bias = call.input("bias", bias_in, ScalarType::Float, "[experts]", {logits.num_experts});
-  const Tensor choices = call.input("choices", choices_in, ScalarType::Int, "[tokens, k]", {logits.num_tokens, k});
-  call.at_most("k, which must leave an expert out,", k, logits.num_experts - 1);
+Tensor margin_histogram(const Tensor& logits, const Tensor& bias, const Tensor& choices, const OptionalTensor& mask,
+                        int64_t bins, const Text& score, double logit_std) {
+  const Call call("margin_histogram", "logits", logits);
+  call.check("choices", choices, {ScalarType::Int}, "[tokens, k]", {kAny, kAny});
+  const int64_t k = choices.size(1);
+  const CheckedLogits checked(call, logits, k, mask, score, logit_std);
+  call.check("bias", bias, {ScalarType::Float}, "[experts]", {checked.experts});
+  call.check("choices", choices, {ScalarType::Int}, "[tokens, k]", {checked.tokens, k});
+  call.at_most("k, which must leave an expert out,", k, checked.experts - 1);
   check_range(call, "bins", bins, 1, kMaxBins);
 
-  Tensor histogram = call.empty({logits.num_experts, bins}, ScalarType::Int);
-  call.launch(MarginHistogramParams{logits, pointer<float>(bias), pointer<int32_t>(choices), int(k), int(bins),
-                                    pointer<int32_t>(histogram)});
+  Tensor histogram = call.empty({checked.experts, bins}, ScalarType::Int);
+  call.launch(MarginHistogramParams{checked.read(call), call.read<float>(bias), call.read<int32_t>(choices), int(k),
+                                    int(bins), pointer<int32_t>(histogram)});
   return histogram;
 }
 

@@ -61,28 +61,25 @@ void append_plan(const Call& call, Slots slots, OptionalInt capacity, OptionalIn
 
 namespace {
 
-std::vector<Tensor> make_plan(const Tensor& experts_in, int64_t num_experts, OptionalInt capacity,
-                              OptionalInt group_size, std::string priority_name, const OptionalTensor& weights_in,
-                              int64_t prefix_slack) {
-  const Call call("make_plan", "experts", experts_in);
-  call.check("experts", experts_in, {ScalarType::Int, ScalarType::Long}, "[tokens, k]", {kAny, kAny});
+std::vector<Tensor> make_plan(const Tensor& experts, int64_t num_experts, OptionalInt capacity, OptionalInt group_size,
+                              const Text& priority_name, const OptionalTensor& weights, int64_t prefix_slack) {
+  const Call call("make_plan", "experts", experts);
+  call.check("experts", experts, {ScalarType::Int, ScalarType::Long}, "[tokens, k]", {kAny, kAny});
   const Priority priority = priority_of(call, priority_name);
-  Slots slots = slots_of(call, experts_in, num_experts);
-  const Tensor experts = dense(experts_in);
-  slots.ids = any_ids(experts);
+  Slots slots = slots_of(call, experts, num_experts);
 
   OptionalTensor kept;
   if (capacity) {
-    const OptionalTensor weights =
-        call.input("weights", weights_in, ScalarType::Float, "[tokens, k]", {slots.num_tokens, slots.k});
+    call.check("weights", weights, {ScalarType::Float}, "[tokens, k]", {slots.num_tokens, slots.k});
     DropParams drop = drop_params(call, slots, *capacity, group_size, priority, prefix_slack);
     call.require(weights || !drop.keyed(), "priority '", priority_name, "' needs weights");
     kept = call.empty({slots.num_tokens, slots.k}, ScalarType::Int);
-    drop.keys = pointer<float>(weights);
+    drop.slots.ids = call.read_ids(experts);
+    drop.keys = call.read<float>(weights);
     drop.experts = pointer<int32_t>(kept);
     call.launch(drop);
-    slots.ids = any_ids(*kept);
   }
+  slots.ids = call.read_ids(kept ? *kept : experts);
   std::vector<Tensor> results;
   append_plan(call, slots, capacity, group_size, results);
   return results;

@@ -10,8 +10,6 @@ namespace moe {
 
 using OptionalInt = std::optional<int64_t>;
 
-inline AnyIds any_ids(const Tensor& ids) { return {pointer(ids), ids.scalar_type() == ScalarType::Long}; }
-
 // The index of `value` among `names`, as an enumerator.
 template <typename Enum>
 Enum option(const Call& call, const char* argument, const std::string& value,

@@ -11,10 +11,9 @@ enum class Selection { kTopK, kGumbel, kGumbelSecond, kSinkhorn };
 // Checks what both passes take. Leaves the tensors to the caller.
 Gate gate_of(const Call& call, const CheckedLogits& checked, int64_t k, const std::string& normalize, double scale,
              OptionalInt loss_group_size, double balance_coef, double z_coef, double entropy_coef) {
-  const int tokens = checked.logits.num_tokens;
+  const int tokens = checked.tokens;
   const int groups = count_groups(call, "loss_group_size", tokens, loss_group_size);
-  return {.logits = checked.logits,
-          .k = int(k),
+  return {.k = int(k),
           .normalize = option<Normalize>(call, "normalize", normalize, {"none", "before_drop", "after_drop"}),
           .scale = float(scale),
           .num_groups = groups,
@@ -25,8 +24,8 @@ Gate gate_of(const Call& call, const CheckedLogits& checked, int64_t k, const st
 }
 
 // Returns how many experts stay open to a token.
-int set_expert_groups(const Call& call, GateParams& gate, OptionalInt groups, OptionalInt kept, OptionalInt top) {
-  const int experts = gate.logits.num_experts;
+int set_expert_groups(const Call& call, GateParams& gate, int experts, OptionalInt groups, OptionalInt kept,
+                      OptionalInt top) {
   call.require(groups || !(kept || top), "groups_kept and group_top need expert_groups");
   if (!groups) return experts;
   call.require(*groups > 0 && experts % *groups == 0, "expert_groups must be a positive divisor of the number of ",
@@ -42,40 +41,32 @@ int set_expert_groups(const Call& call, GateParams& gate, OptionalInt groups, Op
   return open;
 }
 
-std::vector<Tensor> route(const Tensor& logits_in, int64_t k, std::string score, std::string normalize, double scale,
-                          const OptionalTensor& bias_in, const OptionalTensor& mask, OptionalInt capacity,
-                          std::string priority_name, OptionalInt capacity_group_size, OptionalInt loss_group_size,
-                          const OptionalTensor& choices_in, const OptionalTensor& noise_in, double logit_std,
-                          std::string selection_name, const OptionalTensor& gumbel_in, int64_t sinkhorn_iterations,
+std::vector<Tensor> route(const Tensor& logits, int64_t k, const Text& score, const Text& normalize, double scale,
+                          const OptionalTensor& bias, const OptionalTensor& mask, OptionalInt capacity,
+                          const Text& priority_name, OptionalInt capacity_group_size, OptionalInt loss_group_size,
+                          const OptionalTensor& choices, const OptionalTensor& noise, double logit_std,
+                          const Text& selection_name, const OptionalTensor& gumbel, int64_t sinkhorn_iterations,
                           OptionalInt expert_groups, OptionalInt groups_kept, OptionalInt group_top, double top_p,
                           double keep_threshold, int64_t prefix_slack, int64_t reroute, bool pool_capacity,
-                          const OptionalTensor& exempt_in, bool route_masked, std::string loss_counts,
-                          double balance_coef, double z_coef, double entropy_coef) {
-  const Call call("route", "logits", logits_in);
-  const CheckedLogits checked(call, logits_in, k, mask, score, logit_std);
+                          const OptionalTensor& exempt, bool route_masked, const Text& loss_counts, double balance_coef,
+                          double z_coef, double entropy_coef) {
+  const Call call("route", "logits", logits);
+  const CheckedLogits checked(call, logits, k, mask, score, logit_std);
   GateParams gate = {gate_of(call, checked, k, normalize, scale, loss_group_size, balance_coef, z_coef, entropy_coef)};
-  const int64_t tokens = gate.logits.num_tokens, experts = gate.logits.num_experts;
+  const int64_t tokens = checked.tokens, experts = checked.experts;
 
   // How experts are chosen.
-  const int open = set_expert_groups(call, gate, expert_groups, groups_kept, group_top);
+  const int open = set_expert_groups(call, gate, experts, expert_groups, groups_kept, group_top);
   const auto selection =
       option<Selection>(call, "selection", selection_name, {"top_k", "gumbel", "gumbel_second", "sinkhorn"});
-  const OptionalTensor bias = call.input("bias", bias_in, ScalarType::Float, "[experts]", {experts});
-  const OptionalTensor noise = call.input("noise", noise_in, ScalarType::Float, "[tokens, k]", {tokens, k});
-  const OptionalTensor gumbel =
-      call.input("gumbel", gumbel_in, ScalarType::Float, "[tokens, experts]", {tokens, experts});
-  OptionalTensor replay;
-  if (choices_in) {
-    call.check("choices", *choices_in, {ScalarType::Int, ScalarType::Long}, "[tokens, k]", {tokens, k});
-    gate.replay = any_ids(replay.emplace(dense(*choices_in)));
-  }
-  gate.bias = pointer<float>(bias);
+  call.check("bias", bias, {ScalarType::Float}, "[experts]", {experts});
+  call.check("noise", noise, {ScalarType::Float}, "[tokens, k]", {tokens, k});
+  call.check("gumbel", gumbel, {ScalarType::Float}, "[tokens, experts]", {tokens, experts});
+  call.check("choices", choices, {ScalarType::Int, ScalarType::Long}, "[tokens, k]", {tokens, k});
   gate.plain_first = selection == Selection::kGumbelSecond;
   gate.shift_per_token = gate.plain_first || selection == Selection::kGumbel;
-  gate.shift = gate.shift_per_token ? pointer<float>(gumbel) : nullptr;
   gate.top_p = top_p;
   gate.keep_threshold = keep_threshold;
-  gate.draws = pointer<float>(noise);
   gate.route_masked = route_masked;
   gate.loss_counts = option<LossCounts>(call, "loss_counts", loss_counts, {"top_k", "choices", "first"});
   call.require(selection == Selection::kTopK || !(bias || gate.limits_groups()), "selection '", selection_name,
@@ -88,7 +79,7 @@ std::vector<Tensor> route(const Tensor& logits_in, int64_t k, std::string score,
 
   // How slots are dropped.
   const Priority priority = priority_of(call, priority_name);
-  const OptionalTensor exempt = call.input("exempt", exempt_in, ScalarType::Bool, "[tokens]", {tokens});
+  call.check("exempt", exempt, {ScalarType::Bool}, "[tokens]", {tokens});
   call.require(reroute >= 0, "reroute must not be negative, got ", reroute);
   call.require(expert_groups || !pool_capacity, "pool_capacity needs expert_groups");
   Slots slots = {{}, int(tokens), int(k), int(experts), 1, 1};
@@ -101,6 +92,12 @@ std::vector<Tensor> route(const Tensor& logits_in, int64_t k, std::string score,
     if (reroute && gate.normalize != Normalize::kNone) gate.normalize = Normalize::kAfterDrop;
     gate.raw_weights = gate.normalize == Normalize::kAfterDrop;
   }
+
+  gate.logits = checked.read(call);
+  gate.bias = call.read<float>(bias);
+  gate.draws = call.read<float>(noise);
+  if (gate.shift_per_token) gate.shift = call.read<float>(gumbel);
+  if (choices) gate.replay = call.read_ids(*choices);
 
   std::vector<Tensor> results, scratch;
   results.reserve(14);
@@ -137,7 +134,7 @@ std::vector<Tensor> route(const Tensor& logits_in, int64_t k, std::string score,
     drop.slots.ids = {gate.experts};
     drop.slots.pool_size = pool_capacity ? experts / gate.expert_groups : 1;
     drop.keys = priority == Priority::kRandom ? gate.draws : gate.priority_keys;
-    drop.exempt = pointer<bool>(exempt);
+    drop.exempt = call.read<bool>(exempt);
     drop.rounds = gate.rounds;
     drop.runners_up = gate.runners_up;
     drop.runner_up_weights = gate.runner_up_weights;
@@ -154,41 +151,39 @@ std::vector<Tensor> route(const Tensor& logits_in, int64_t k, std::string score,
 }
 
 // `normalize` is 'after_drop' wherever the forward pass rerouted and normalised.
-Tensor route_backward(const Tensor& logits_in, const OptionalTensor& mask, const Tensor& choices_in,
-                      const Tensor& experts_in, const Tensor& summary_in, const OptionalTensor& grad_weights_in,
-                      const OptionalTensor& grad_mean_scores_in, const OptionalTensor& grad_balance,
-                      const OptionalTensor& grad_z, const OptionalTensor& grad_aux, std::string score,
-                      std::string normalize, double scale, OptionalInt loss_group_size, double logit_std,
-                      double balance_coef, double z_coef, double entropy_coef) {
-  const Call call("route_backward", "logits", logits_in);
-  call.check("choices", choices_in, {ScalarType::Int}, "[tokens, k]", {kAny, kAny});
-  const int64_t k = choices_in.size(1);
-  const CheckedLogits checked(call, logits_in, k, mask, score, logit_std);
-  const int64_t tokens = checked.logits.num_tokens, num_experts = checked.logits.num_experts;
-  const Tensor choices = call.input("choices", choices_in, ScalarType::Int, "[tokens, k]", {tokens, k});
+Tensor route_backward(const Tensor& logits, const OptionalTensor& mask, const Tensor& choices, const Tensor& experts,
+                      const Tensor& summary, const OptionalTensor& grad_weights, const OptionalTensor& grad_mean_scores,
+                      const OptionalTensor& grad_balance, const OptionalTensor& grad_z, const OptionalTensor& grad_aux,
+                      const Text& score, const Text& normalize, double scale, OptionalInt loss_group_size,
+                      double logit_std, double balance_coef, double z_coef, double entropy_coef) {
+  const Call call("route_backward", "logits", logits);
+  call.check("choices", choices, {ScalarType::Int}, "[tokens, k]", {kAny, kAny});
+  const int64_t k = choices.size(1);
+  const CheckedLogits checked(call, logits, k, mask, score, logit_std);
+  const int64_t tokens = checked.tokens, num_experts = checked.experts;
+  call.check("choices", choices, {ScalarType::Int}, "[tokens, k]", {tokens, k});
   GateBackwardParams params = {
       gate_of(call, checked, k, normalize, scale, loss_group_size, balance_coef, z_coef, entropy_coef)};
 
-  const Tensor experts = call.input("experts", experts_in, ScalarType::Int, "[tokens, k]", {tokens, k});
-  const Tensor summary =
-      call.input("summary", summary_in, ScalarType::Float, "[groups, columns]", {params.num_groups, kAny});
+  call.check("experts", experts, {ScalarType::Int}, "[tokens, k]", {tokens, k});
+  call.check("summary", summary, {ScalarType::Float}, "[groups, columns]", {params.num_groups, kAny});
   check_range(call, "the width of summary", summary.size(1), Summary::kLoad + num_experts, kMaxWidth);
-  const OptionalTensor grad_weights =
-      call.input("grad_weights", grad_weights_in, ScalarType::Float, "[tokens, k]", {tokens, k});
-  const OptionalTensor grad_mean_scores = call.input("grad_mean_scores", grad_mean_scores_in, ScalarType::Float,
-                                                     "[groups, experts]", {params.num_groups, num_experts});
+  call.check("grad_weights", grad_weights, {ScalarType::Float}, "[tokens, k]", {tokens, k});
+  call.check("grad_mean_scores", grad_mean_scores, {ScalarType::Float}, "[groups, experts]",
+             {params.num_groups, num_experts});
   const auto scalar = [&](const char* name, const OptionalTensor& grad) {
-    if (grad) call.check(name, *grad, {ScalarType::Float}, "[]", {});
+    call.check(name, grad, {ScalarType::Float}, "[]", {});
     return pointer<float>(grad);
   };
   params.grad_losses = {scalar("grad_balance", grad_balance), scalar("grad_z", grad_z), scalar("grad_aux", grad_aux)};
-  params.choices = pointer<int32_t>(choices);
-  params.experts = pointer<int32_t>(experts);
-  params.summary = {pointer<float>(summary), int(summary.size(1))};
-  params.grad_weights = pointer<float>(grad_weights);
-  params.grad_mean_scores = pointer<float>(grad_mean_scores);
+  params.logits = checked.read(call);
+  params.choices = call.read<int32_t>(choices);
+  params.experts = call.read<int32_t>(experts);
+  params.summary = {call.read<float>(summary), int(summary.size(1))};
+  params.grad_weights = call.read<float>(grad_weights);
+  params.grad_mean_scores = call.read<float>(grad_mean_scores);
 
-  Tensor grad_logits = call.empty({tokens, num_experts}, logits_in.scalar_type());
+  Tensor grad_logits = call.empty({tokens, num_experts}, logits.scalar_type());
   params.grad_logits = any_floats(grad_logits);
   call.launch(params);
   return grad_logits;

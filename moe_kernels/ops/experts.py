@@ -101,7 +101,7 @@ def _fused_experts_op(
     batch_invariant: bool = False,
     tile: str | None = None,
 ) -> Tensor:
-    x, *parameters = autocast(x, w_up, w_down, b_up, b_down)
+    x, *parameters = autocast("fused_experts", x, w_up, w_down, b_up, b_down, plan=(row_of_slot, slot_of_row))
     tensors = (x, weights, *parameters, offsets, row_of_slot, slot_of_row)
     options = (activation, limit, tile, allows_tf32(x))
     if not needs_grad(x, weights, *parameters):

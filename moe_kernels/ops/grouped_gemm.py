@@ -40,7 +40,7 @@ def grouped_gemm(
     Returns:
         [R, out]. Rows past `offsets[E]` are zero.
     """
-    tensors = autocast(rows, w, bias)
+    tensors = autocast("grouped_gemm", rows, w, bias)
     options = (tile, allows_tf32(tensors[0]))
     if not needs_grad(*tensors):
         return _grouped_gemm(*tensors[:2], offsets, tensors[2], w_scale, *options, batch_invariant)

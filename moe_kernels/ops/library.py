@@ -33,7 +33,19 @@ def kernel(name: str) -> Callable[..., Any]:
 
 def fake(name: str) -> Callable[[Function], Function]:
     """Registers the shapes of the outputs of `kernel(name)`."""
-    return torch.library.register_fake(f"moe_kernels::_{name}", lib=_library)
+
+    def register(shapes: Function) -> Function:
+        # One meta tensor among real ones also leads here, and would get an output that no kernel has written.
+        def on_one_device(*args: Any) -> Any:
+            devices = {str(value.device) for value in args if isinstance(value, Tensor)}
+            if len(devices) > 1:
+                raise RuntimeError(f"{name}: all tensors must be on one device, got {' and '.join(sorted(devices))}")
+            return shapes(*args)
+
+        torch.library.register_fake(f"moe_kernels::_{name}", on_one_device, lib=_library)
+        return shapes
+
+    return register
 
 
 def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], Function]:

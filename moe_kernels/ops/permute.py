@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_kernels.ops.library import fake, kernel, needs_grad, operator
+from moe_kernels.ops.limits import MAX_ROWS, at_most, check_rows
 from moe_kernels.ops.plan import Plan
 from moe_kernels.reference import permute as reference
 
@@ -53,6 +54,7 @@ def _unpermute_op(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, weight
 
 @operator("capacity_scatter", reference.capacity_scatter)
 def _scatter_op(x: Tensor, place_of_slot: Tensor, slot_of_place: Tensor) -> Tensor:
+    at_most("capacity_scatter", "the number of places", slot_of_place.numel(), MAX_ROWS)
     return _permute_op(x, place_of_slot, slot_of_place.flatten()).unflatten(0, slot_of_place.shape)
 
 
@@ -63,6 +65,7 @@ def _gather_op(buf: Tensor, place_of_slot: Tensor, slot_of_place: Tensor, weight
             f"capacity_gather: buf must have shape [the plan's experts, places, width] = "
             f"[{slot_of_place.shape[0]}, {slot_of_place.shape[-1]}, *], got {list(buf.shape)}"
         )
+    check_rows("capacity_gather", slot_of_place.numel(), buf.shape[-1])
     return _unpermute_op(buf.flatten(0, 1), place_of_slot, slot_of_place.flatten(), weights)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from moe_kernels.ops.library import fake, kernel, operator
+from moe_kernels.ops.limits import check_slots
 from moe_kernels.reference import plan as reference
 
 _make_plan = kernel("make_plan")
@@ -70,6 +71,8 @@ def plan_op(
     prefix_slack: int = 4,
 ) -> list[Tensor]:
     """The fields of a `Plan`, in order: three, or five under a capacity."""
+    if weights is not None and weights.dtype != torch.float32 and experts.dim() == 2:
+        check_slots("make_plan", experts.shape[0], experts.shape[1], num_experts, capacity, capacity_group_size)
     keys = None if weights is None else weights.detach().float()
     return _make_plan(experts, num_experts, capacity, capacity_group_size, priority, keys, prefix_slack)
 

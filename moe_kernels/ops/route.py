@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_kernels.ops.library import fake, kernel, needs_grad, operator
+from moe_kernels.ops.limits import MAX_EXPERT_GROUPS, at_most, check_slots
 from moe_kernels.ops.plan import Plan, empty_plan
 from moe_kernels.reference import route as reference
 
@@ -158,10 +159,19 @@ def route(
         balance_coef, z_coef, entropy_coef: of `aux_loss`. The entropy is the mean one of a token's share of scores.
     """
     normalize = normalize or ("none" if k == 1 else "before_drop")
+
+    def draw(columns: int | None) -> Tensor:
+        if logits.dim() == 2:
+            tokens, experts = logits.shape
+            at_most("route", "k", k, experts)
+            at_most("route", "expert_groups", expert_groups or 0, MAX_EXPERT_GROUPS)
+            check_slots("route", tokens, k, experts, capacity, capacity_group_size)
+        return torch.rand(logits[..., :columns].shape, dtype=torch.float32, device=logits.device)
+
     if noise is None and (keep_threshold or (priority == "random" and capacity is not None)):
-        noise = torch.rand(logits[..., :k].shape, dtype=torch.float32, device=logits.device)
+        noise = draw(k)
     if gumbel is None and selection.startswith("gumbel"):
-        gumbel = -(-torch.rand(logits.shape, dtype=torch.float32, device=logits.device).log()).log()
+        gumbel = -(-draw(None).log()).log()
     arguments = (
         k, score, normalize, scale, bias, mask, capacity, priority, capacity_group_size, loss_group_size, choices,
         noise, logit_std, selection, gumbel, sinkhorn_iterations, expert_groups, groups_kept, group_top, top_p,

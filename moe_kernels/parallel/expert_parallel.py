@@ -96,7 +96,7 @@ class ExpertParallel(Experts):
             return y if alongside is None else (y, alongside(x))
 
         dispatch = Dispatch(seats, self.placement.seats_per_rank, group, places, self.max_tokens)
-        dispatch.send(autocast(x)[0], weights)
+        dispatch.send(autocast("ExpertParallel", x)[0], weights)
         other = None if alongside is None else alongside(x)
         y = dispatch.combine(Experts.forward(self._local(), *dispatch.receive()))
         return y if alongside is None else (y, other)
