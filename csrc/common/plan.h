@@ -76,14 +76,14 @@ struct DropParams {
     return limit < capacity ? int(limit) : capacity;
   }
 
-  // Under a keyed priority the larger standing wins, and of two equal ones the earlier slot. NaN comes last.
+  // Under a keyed priority the larger standing wins, and of two equal ones the earlier slot. NaN counts as -inf.
   MOE_INLINE int standing_bits() const { return exempt || priority == Priority::kConfidence ? 64 : 32; }
   MOE_INLINE uint64_t standing(int slot) const {
     const int token = slot / slots.k, choice = slot % slots.k;
     const bool by_choice = priority == Priority::kConfidence;
     const float key = keys[by_choice ? slot - choice : slot] + 0.0f;  // -0 becomes +0
-    const uint32_t bits = __builtin_bit_cast(uint32_t, key);
-    const uint32_t low = key != key ? 0 : bits >> 31 ? ~bits : bits | 1u << 31;
+    const uint32_t bits = key != key ? 0xff800000 : __builtin_bit_cast(uint32_t, key);
+    const uint32_t low = bits >> 31 ? ~bits : bits | 1u << 31;
     const uint32_t high = uint32_t{exempt && exempt[token]} << 31 | (by_choice ? slots.k - choice : 0);
     return uint64_t{high} << 32 | low;
   }

@@ -123,7 +123,7 @@ def route(
     """Scores `logits` [T, E], chooses `k` experts a token, weighs them, drops what does not fit, and makes the plan.
 
     Returns a `Routing`. `torch.ops.moe_kernels.route` returns its tensors from `weights` on, and then the plan's.
-    Ties go to the lower expert, and then to the earlier token. NaN ranks last.
+    Ties go to the lower expert, and then to the earlier token. NaN ranks as -inf.
 
     Args:
         score: "softmax", "sigmoid" or "sqrt_softplus".

@@ -43,6 +43,12 @@ def test_wide_ids_do_not_wrap_into_range(device):
     check_plan(experts, 2, device, capacity=1)
 
 
+def test_a_nan_key_ties_with_minus_infinity(device):
+    ids, keys = torch.zeros(3, 1, dtype=torch.int32), torch.tensor([[torch.nan], [-torch.inf], [torch.nan]])
+    plan = mk.make_plan(ids.to(device), 1, capacity=1, priority="weight", weights=keys.to(device))
+    assert plan.slot_of_row.tolist() == [0]
+
+
 def test_strided_ids(device):
     check_plan(torch.randint(6, (3, 40)).T, 6, device)
 
