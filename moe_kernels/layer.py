@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 
@@ -44,7 +45,8 @@ class MoE(nn.Module):
         inputs = (x.reshape(-1, x.shape[-1]), routing.experts, routing.weights, routing.plan)
         shared = self.shared
         if shared is None:
-            return self.experts(*inputs).view(x.shape), routing.aux_loss
+            # Reshaped as `matmul` does it: FSDP2 loses its hook on a view that the caller changes in place.
+            return torch.ops.aten._unsafe_view.default(self.experts(*inputs), x.shape), routing.aux_loss
         if getattr(self.experts, "runs_alongside", False):  # the shared expert runs while tokens are in flight
             y, y_shared = self.experts(*inputs, alongside=lambda tokens: shared(tokens.view(x.shape)))
         else:

@@ -44,6 +44,14 @@ def spread(layer, group=None, **options):
     return layer
 
 
+def group_on(device, backend="gloo"):
+    """All ranks. On CUDA a group that, like NCCL's, carries no CPU tensors."""
+    if device == "cpu":
+        return dist.group.WORLD
+    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
+    return dist.new_group(backend=f"cuda:{backend}")
+
+
 def batches(sizes, device="cpu"):
     return [torch.randn(size, WIDTH).to(device).requires_grad_() for size in sizes]
 
@@ -66,9 +74,12 @@ def whole(tensor):
     if not tensor.is_cuda:
         return tensor.full_tensor()
     local = tensor.to_local()  # ptxsim cannot run the functional collectives behind `full_tensor`
-    parts = [torch.empty_like(local) for _ in range(tensor.device_mesh.size())]
-    dist.all_gather(parts, local, tensor.device_mesh.get_group())
-    return torch.cat(parts)
+    for axis, placement in reversed(list(enumerate(tensor.placements))):
+        if not placement.is_replicate():
+            parts = [torch.empty_like(local) for _ in range(tensor.device_mesh.size(axis))]
+            dist.all_gather(parts, local, tensor.device_mesh.get_group(axis))
+            local = torch.cat(parts, placement.dim)
+    return local
 
 
 def assert_close(actual, expected, name=""):

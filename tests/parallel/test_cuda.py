@@ -8,23 +8,17 @@ import torch.distributed as dist
 
 import moe_kernels as mk
 from tests.parallel import cases
-from tests.parallel.cases import batches, make_layer, spread
+from tests.parallel.cases import batches, group_on, make_layer, spread
 from tests.support import simulator_trace
 
 NEEDS_TWO_GPUS = pytest.mark.skipif("PTXSIM" in os.environ or torch.cuda.device_count() < 2, reason="needs two GPUs")
 pytestmark = pytest.mark.parametrize("world", [2])
 
 
-def cuda_group(backend):
-    """A group that, like NCCL's, carries no CPU tensors."""
-    torch.cuda.set_device(dist.get_rank() % torch.cuda.device_count())
-    return dist.new_group(backend=f"cuda:{backend}")
-
-
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=NEEDS_TWO_GPUS)])
 @pytest.mark.parametrize("settings", [{}, {"capacity_factor": 1.0}], ids=str)
 def test_equals_one_process(world, cuda, settings, backend):
-    group = cuda_group(backend)
+    group = group_on(cuda, backend)
     plain = make_layer(4, k=2, shared=True, **settings).to(cuda)
     layer = spread(plain, group)
     cases.check_against_one_process(layer, plain, batches((9, 4), cuda))
@@ -47,7 +41,7 @@ def local_exchange(received, sent, *splits, exchange=dist.all_to_all_single, **o
 )
 def test_syncs_and_pytorch_operators(world, cuda, capacity, max_tokens, syncs, operators):
     experts = mk.Experts(4, cases.WIDTH, 8, device=cuda)
-    layer = mk.parallel.ExpertParallel(experts, cuda_group("gloo"), max_tokens=max_tokens)
+    layer = mk.parallel.ExpertParallel(experts, group_on(cuda), max_tokens=max_tokens)
     (x,) = batches([8], cuda)
     routing = mk.route(torch.randn(8, 4, device=cuda, requires_grad=True), 2, capacity=capacity)
     with mock.patch.object(dist, "all_to_all_single", local_exchange):

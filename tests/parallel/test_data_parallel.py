@@ -1,5 +1,6 @@
 import contextlib
 import copy
+from functools import partial
 
 import pytest
 import torch
@@ -37,15 +38,16 @@ def test_balancing_state_equals_that_of_one_process(world, router, set_up):
 
 @pytest.mark.parametrize("world", [2])
 @pytest.mark.parametrize("set_up", ["ddp", "fsdp", "ep+ddp", "ep+fsdp"])
-def test_pitfall_25_each_rank_uses_one_expert(world, set_up):
+def test_pitfall_25_each_rank_uses_one_expert(world, device, set_up):
+    group = cases.group_on(device)
     plain = Stack(make_layer(4, k=1, router=mk.routers.LossFreeRouter))
     with torch.no_grad():
         plain.embed.weight.copy_(torch.eye(WIDTH))
         plain.layers[0].router.weight.copy_(torch.eye(4, WIDTH))
-    inner = copy.deepcopy(plain)
+    inner = copy.deepcopy(plain.to(device))
     model = SET_UPS[set_up](inner)
     for last in (False, True):
-        xs = [torch.randn(4, WIDTH) / 10 + 3 * torch.eye(WIDTH)[rank] for rank in range(world)]
+        xs = [(torch.randn(4, WIDTH) / 10 + 3 * torch.eye(WIDTH)[rank]).to(device) for rank in range(world)]
         with model.no_sync() if "ddp" in set_up and not last else contextlib.nullcontext():
             cases.loss_of(*model(xs[dist.get_rank()])).backward()
         cases.backward_in_one_process(plain, xs)
@@ -54,22 +56,24 @@ def test_pitfall_25_each_rank_uses_one_expert(world, set_up):
     router = inner.layers[0].router
     counts = router.pending["counts"].clone()
     assert counts[dist.get_rank()] == counts.sum() == 8
-    dist.all_reduce(counts)
+    dist.all_reduce(counts, group=group)
     assert counts.tolist() == plain.layers[0].router.pending["counts"].tolist() == [8, 8, 0, 0]
     mk.update_routers(model)
-    assert torch.equal(router.bias, torch.tensor([-1, -1, 1, 1]) * 0.001)
+    assert torch.equal(router.bias.cpu(), torch.tensor([-1, -1, 1, 1]) * 0.001)
 
 
 @pytest.mark.parametrize("world", [2])
 @pytest.mark.parametrize(("norm_type", "expected"), [(2, 13), (1, 19), (float("inf"), 12)])
-def test_pitfall_28_one_clipping_norm(world, norm_type, expected):
-    experts, replicated = ExpertParallel(mk.Experts(2, 1, 1, activation="relu")), nn.Parameter(torch.zeros(1))
-    experts.w_up.grad = DTensor.from_local(torch.full((1, 1, 1), 3.0 + dist.get_rank()), experts.mesh, [Shard(0)])
-    replicated.grad = torch.tensor([12.0])
+def test_pitfall_28_one_clipping_norm(world, device, norm_type, expected):
+    group, tensor = cases.group_on(device), partial(torch.tensor, device=device)
+    experts = ExpertParallel(mk.Experts(2, 1, 1, activation="relu", device=device), group)
+    experts.w_up.grad = DTensor.from_local(tensor([[[3.0 + dist.get_rank()]]]), experts.mesh, [Shard(0)])
+    replicated = nn.Parameter(tensor([0.0]))
+    replicated.grad = tensor([12.0])
     norm = clip_grad_norm_([*experts.parameters(), replicated], 1.0, norm_type)
     assert type(norm) is torch.Tensor and norm.item() == pytest.approx(expected)
-    cases.assert_close(replicated.grad, torch.tensor([12 / expected]))
-    cases.assert_close(experts.w_up.grad.flatten(), torch.tensor([3, 4]) / expected)
+    cases.assert_close(replicated.grad, tensor([12 / expected]))
+    cases.assert_close(cases.whole(experts.w_up.grad).flatten(), tensor([3, 4]) / expected)
 
 
 @pytest.mark.parametrize("world", [2])
@@ -148,3 +152,20 @@ def test_parallelize_gives_each_layer_its_degree(world):
         parallelize(tied)
     with pytest.raises(ValueError, match="max_degree must be positive"):
         parallelize(pyramid(), max_degree=0)
+
+
+class InPlaceStack(Stack):
+    def forward(self, x):
+        x = self.embed(x)[None]
+        y, _ = self.layers[0](x)
+        return y.add_(x)[0].clone(), 0
+
+
+@pytest.mark.parametrize("world", [2])
+def test_the_output_of_a_sharded_layer_may_be_changed_in_place(world):
+    """FSDP2's hook on the output would be lost if that were a view."""
+    plain, xs = InPlaceStack(make_layer()), cases.batches((5, 5))
+    model = with_fsdp(copy.deepcopy(plain))
+    cases.loss_of(*model(xs[dist.get_rank()])).backward()
+    cases.backward_in_one_process(plain, xs)
+    cases.assert_same_gradients(model, plain)

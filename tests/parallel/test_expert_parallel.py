@@ -51,9 +51,9 @@ def test_rows_of_a_mesh_are_replicas(world):
 
 
 @two_ranks
-def test_pitfall_26_gradients_are_those_of_the_mean_loss(world):
-    plain = make_layer(4, k=2)
-    layer, x = spread(plain, dist.group.WORLD), torch.randn(16, WIDTH)
+def test_pitfall_26_gradients_are_those_of_the_mean_loss(world, device):
+    group, plain = cases.group_on(device), make_layer(4, k=2).to(device)
+    layer, x = spread(plain, group), torch.randn(16, WIDTH).to(device)
     layer(x.chunk(2)[dist.get_rank()])[0].square().mean().backward()
     cases.average_replicated_gradients(layer)
     plain(x)[0].square().mean().backward()
@@ -62,13 +62,13 @@ def test_pitfall_26_gradients_are_those_of_the_mean_loss(world):
 
 @two_ranks
 @pytest.mark.parametrize("settings", [{}, {"capacity": 2}, {"capacity_factor": 1.0}], ids=str)
-def test_pitfall_27_uneven_ranks_all_routed_to_the_first(world, settings):
-    plain = make_layer(4, k=2, **settings)
-    plain.router.bias = torch.tensor([9.0, 9, 0, 0])
-    layer = spread(plain)
+def test_pitfall_27_uneven_ranks_all_routed_to_the_first(world, device, settings):
+    group, plain = cases.group_on(device), make_layer(4, k=2, **settings).to(device)
+    plain.router.bias = torch.tensor([9.0, 9, 0, 0], device=device)
+    layer = spread(plain, group)
     for sizes in ((5, 3), (5, 0)):
         layer.zero_grad(), plain.zero_grad()
-        check_against_one_process(layer, plain, batches(sizes))
+        check_against_one_process(layer, plain, batches(sizes, device))
         assert plain.experts.w_up.grad[:2].any() and not plain.experts.w_up.grad[2:].any()
 
 

@@ -170,12 +170,12 @@ def test_the_loss_scales_with_the_rest(device):
 
 
 @each_policy(["Switch", *STATEFUL])
-def test_an_unread_loss_is_not_kept(policy):
-    layer, x = layer_of(policy(8, 4), "cpu"), torch.randn(9, 8)
+def test_an_unread_loss_is_not_kept(device, policy):
+    layer, x = layer_of(policy(8, 4), device), torch.randn(9, 8, device=device)
     other = copy.deepcopy(layer).eval()
     expected, losses = other(x)[1], []
     with mk.RoutingStats(layer):
-        for _ in range(100):
+        for _ in range(100 if device == "cpu" else 5):
             y, aux_loss = layer(x)
             y.sum().backward()
             mk.update_routers(layer)
