@@ -57,6 +57,7 @@ if(CMAKE_CUDA_COMPILER)
     set(architectures "8.0 9.0")
   endif()
   string(REPLACE "." "" architectures "${architectures}")
+  string(REPLACE "90+PTX" "90 80" architectures "${architectures}")  # the PTX of sm_90a runs on no newer card
   string(REGEX MATCHALL "[0-9]+" architectures "${architectures}")
   list(FILTER architectures INCLUDE REGEX "^([89][0-9]|[0-9][0-9][0-9])$")
   if(NOT architectures)

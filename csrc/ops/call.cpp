@@ -126,12 +126,8 @@ Tensor Call::empty(Shape shape, ScalarType dtype) const {
 }
 
 #ifdef MOE_WITH_CUDA
-// cudaSetDevice makes a context, which autograd's threads lack before it. Going back is left to torch's guard, which
-// makes none on a device that the process has not used.
-Call::CudaScope::CudaScope(int device) : device_(device), guard_(device) {
-  const cudaError_t status = cudaSetDevice(device);
-  if (status != cudaSuccess) fail("CUDA error: ", cudaGetErrorString(status));
-}
+// Torch's guard, unlike cudaSetDevice, keeps the caller's context and makes none on a device that is not in use.
+Call::CudaScope::CudaScope(int device) : device_(device), guard_(device) {}
 
 // A refused launch has been thrown, and torch must not report it again after its own next one.
 Call::CudaScope::~CudaScope() {

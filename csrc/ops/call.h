@@ -117,7 +117,7 @@ class Call {
     std::vector<Tensor> held_;
   };
 
-  // Makes a device current, with a context on this thread, and restores the previous one.
+  // Makes a device current, and restores the previous one.
   class CudaScope {
    public:
     explicit CudaScope(int device);

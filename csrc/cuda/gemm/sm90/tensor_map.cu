@@ -6,16 +6,28 @@ namespace moe::gemm::sm90 {
 namespace {
 
 // Looked up at run time, so that the library loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+template <typename Function>
+Function driver_function(const char* name) {
   void* function = nullptr;
-  check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault, nullptr));
-  if (!function) fail("moe_kernels: this CUDA driver has no cuTensorMapEncodeTiled");
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  check_cuda(cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, nullptr));
+  if (!function) fail("moe_kernels: this CUDA driver has no ", name);
+  return reinterpret_cast<Function>(function);
+}
+
+// The driver needs a context, which a new thread, such as autograd's, lacks until its first launch.
+void ensure_context() {
+  static const auto current_context = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent");
+  CUcontext context = nullptr;
+  if (current_context(&context) == CUDA_SUCCESS && context) return;
+  int device = 0;
+  check_cuda(cudaGetDevice(&device));
+  check_cuda(cudaSetDevice(device));
 }
 
 void encode(CUtensorMap& map, const void* data, const cuuint64_t (&sizes)[4], const cuuint64_t (&strides)[3],
             cuuint32_t box_rows) {
-  static const auto encoder = find_encoder();
+  static const auto encoder = driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled");
+  ensure_context();
   const cuuint32_t box[] = {kBoxSide, box_rows, 1, 1}, steps[] = {1, 1, 1, 1};
   const CUresult status = encoder(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(data), sizes, strides, box,
                                   steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
