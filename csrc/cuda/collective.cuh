@@ -1,4 +1,4 @@
-// Scans over a warp or a block, and a barrier over the grid.
+// Scans over a warp or a block, and the ways in which the blocks of a grid meet.
 #pragma once
 
 #include <cooperative_groups.h>
@@ -7,10 +7,20 @@
 
 namespace moe {
 
-// Needs a cooperative launch if there is more than one block.
+// Needs a cooperative launch if there is more than one block. That waits until all blocks fit, so a kernel asks for
+// half of the card at most: a collective may hold the rest until later work of this process has run.
 MOE_DEVICE void sync_grid() {
   if (gridDim.x == 1) return __syncthreads();
   cooperative_groups::this_grid().sync();
+}
+
+// Adds the block's `share` to a counter. True in the block that brings it to `total`, which then sees what all wrote.
+MOE_DEVICE bool arrives_last(int32_t* counter, int share, int total) {
+  __threadfence();
+  __syncthreads();
+  const bool last = threadIdx.x == 0 && atomicAdd(counter, share) + share == total;
+  if (last) __threadfence();
+  return __syncthreads_or(last);
 }
 
 // Calls body(i) for each i below `count`, shared out among all threads of the grid.

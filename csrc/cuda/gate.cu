@@ -1,5 +1,6 @@
-// The gate, in one launch and one pass over the logits. A block takes a tile of one loss group, and a team a token; see
-// cuda/row.cuh. After a grid barrier the tiles' sums are added in a fixed order, and after another the losses.
+// The gate, in one pass over the logits. A block takes a tile of one loss group, and a team a token; see cuda/row.cuh.
+// A second launch adds the tiles' sums in a fixed order, and a lone tile does that itself. A grid barrier instead would
+// need every multiprocessor at once, and so wait for any collective that runs beside it.
 #include <algorithm>
 
 #include "common/gate_forward.h"
@@ -13,11 +14,12 @@ struct Arguments : GateParams {
   RowLayout layout;
   TileSums sums;  // without tables for a lone tile, whose sums stay in shared memory
   int tile_tokens;
-  float* balances;  // [blocks]
+  float* balances;    // [blocks of the second launch]
+  int32_t* arrivals;  // of those blocks; the first launch zeroes it
 };
 
 // The lanes that share out `count` tiles.
-MOE_DEVICE Team<false> team_for(int count) { return Team<false>(count <= 4 ? 1 : count <= 32 ? 8 : 32); }
+MOE_INLINE int lanes_for(int count) { return count <= 4 ? 1 : count <= 32 ? 8 : 32; }
 
 // Calls body(item, present) in all lanes of one team of the grid for each item below `count`.
 template <typename Body>
@@ -62,21 +64,10 @@ MOE_DEVICE void gate_tile(const Arguments& args, const TileSums& sums, int tile,
   }
 }
 
-template <typename Row>
-__global__ void __launch_bounds__(kRowThreads, 2) gate_kernel(const __grid_constant__ Arguments args) {
-  extern __shared__ __align__(16) int32_t shared[];
+MOE_DEVICE void add_tiles(const Arguments& args, const TileSums& sums) {
   const int experts = args.logits.num_experts;
-  TileSums sums = args.sums;
-  if (sums.tiles == 1) {
-    sums.ints = shared + args.layout.shared_words();
-    sums.floats = reinterpret_cast<float*>(shared) + args.layout.rows * args.layout.stride;  // over the keys and ids
-  }
-  ptx::await_previous_kernel();
-  for (int tile = blockIdx.x; tile < sums.tiles; tile += gridDim.x) gate_tile<Row>(args, sums, tile, shared);
-  sync_grid();
-
   float balance = 0;
-  const Team<false> of_group = team_for(sums.tiles_per_group), of_all = team_for(sums.tiles);
+  const Team<false> of_group(lanes_for(sums.tiles_per_group)), of_all(lanes_for(sums.tiles));
   for_each_in_teams(of_group, int64_t{args.num_groups} * experts, [&](int64_t item, bool present) {
     balance += summarize(args, sums, of_group, item / experts, item % experts, present);
   });
@@ -84,17 +75,39 @@ __global__ void __launch_bounds__(kRowThreads, 2) gate_kernel(const __grid_const
                     [&](int expert, bool present) { count_choices(args, sums, of_all, expert, present); });
 
   const Team<true> block(kRowThreads);
-  if (gridDim.x > 1) {
+  if (gridDim.x == 1) {
+    __syncthreads();
+  } else {
     balance = block.sum(balance);
     if (threadIdx.x == 0) args.balances[blockIdx.x] = balance;
-  }
-  sync_grid();
-  if (blockIdx.x > 0) return;
-  if (gridDim.x > 1) {
+    if (!arrives_last(args.arrivals, 1, gridDim.x)) return;
     balance = 0;
     for (int other = threadIdx.x; other < gridDim.x; other += kRowThreads) balance += args.balances[other];
   }
   finish_losses(args, sums, block, balance);
+}
+
+template <typename Row>
+__global__ void __launch_bounds__(kRowThreads, 2) gate_kernel(const __grid_constant__ Arguments args) {
+  extern __shared__ __align__(16) int32_t shared[];
+  TileSums sums = args.sums;
+  if (sums.tiles == 1) {
+    sums.ints = shared + args.layout.shared_words();
+    sums.floats = reinterpret_cast<float*>(shared) + args.layout.rows * args.layout.stride;  // over the keys and ids
+  }
+  ptx::await_previous_kernel();
+  if (blockIdx.x < sums.tiles) gate_tile<Row>(args, sums, blockIdx.x, shared);
+  if (sums.tiles > 1) {
+    if (blockIdx.x == 0 && threadIdx.x == 0) *args.arrivals = 0;
+    return;
+  }
+  __syncthreads();
+  add_tiles(args, sums);
+}
+
+__global__ void __launch_bounds__(kRowThreads) add_tiles_kernel(const __grid_constant__ Arguments args) {
+  ptx::await_previous_kernel();
+  add_tiles(args, args.sums);
 }
 
 }  // namespace
@@ -109,17 +122,19 @@ void run(const GateParams& params, Cuda target) {
   const int steps = ceil_div(params.group_tokens, layout.rows);
   const int tile_steps = std::max(1, ceil_div(steps, std::max(1, resident / std::max(1, params.num_groups))));
   const int per_group = ceil_div(steps, tile_steps), tiles = params.num_groups * per_group;
-  const int blocks = std::clamp(tiles, 1, resident);
+  const int64_t adding_lanes = int64_t{columns.experts} * params.num_groups * lanes_for(per_group);
+  const int adding_blocks = std::min<int64_t>(ceil_div(adding_lanes, kRowThreads), resident);
   Arguments args = {params, layout, {per_group, tiles}, tile_steps * layout.rows};
   if (tiles > 1) {
     const int64_t ints = int64_t{columns.num_ints()} * tiles, floats = int64_t{columns.num_floats()} * tiles;
-    args.sums.ints = target.scratch.array<int32_t>(ints + floats + blocks);
+    args.arrivals = target.scratch.array<int32_t>(1 + ints + floats + adding_blocks);
+    args.sums.ints = args.arrivals + 1;
     args.sums.floats = reinterpret_cast<float*>(args.sums.ints + ints);
     args.balances = args.sums.floats + floats;
   }
-  layout.with_row([&]<typename Row> {
-    launch(target, gate_kernel<Row>, blocks, kRowThreads, shared_bytes, args, /*cooperative=*/blocks > 1);
-  });
+  layout.with_row(
+      [&]<typename Row> { launch(target, gate_kernel<Row>, std::max(tiles, 1), kRowThreads, shared_bytes, args); });
+  if (tiles > 1) launch(target, add_tiles_kernel, adding_blocks, kRowThreads, 0, args);
 }
 
 }  // namespace moe

@@ -1,8 +1,7 @@
-// Quantile balancing's histogram. The grid zeroes it, and after a barrier each team counts tokens into it.
+// Quantile balancing's histogram. Each team counts tokens into it.
 #include <algorithm>
 
 #include "common/balancing.h"
-#include "cuda/collective.cuh"
 #include "cuda/row.cuh"
 
 namespace moe {
@@ -18,8 +17,6 @@ __global__ void __launch_bounds__(kRowThreads, 2) margin_histogram_kernel(const 
   const int tokens = args.logits.num_tokens;
   Row row(args.logits, args.layout, shared);
   ptx::await_previous_kernel();
-  for_each_in_grid(args.logits.num_experts * args.bins, [&](int bin) { args.histogram[bin] = 0; });
-  sync_grid();
   for (int first = blockIdx.x * args.layout.rows; first < tokens; first += gridDim.x * args.layout.rows) {
     if (row.seek(first, tokens)) margin_histogram_row(args, row);
   }
@@ -30,11 +27,11 @@ __global__ void __launch_bounds__(kRowThreads, 2) margin_histogram_kernel(const 
 void run(const MarginHistogramParams& params, Cuda target) {
   const RowLayout layout(params.logits.num_experts, params.k, 0);
   const int shared_bytes = 4 * layout.shared_words();
-  const int wanted = std::max(ceil_div(params.logits.num_tokens, layout.rows), params.logits.num_experts / 4);
-  const int blocks = std::clamp(wanted, 1, resident_blocks(target, shared_bytes));
+  const int blocks = std::min(ceil_div(params.logits.num_tokens, layout.rows), resident_blocks(target, shared_bytes));
+  const size_t bytes = sizeof *params.histogram * params.logits.num_experts * params.bins;
+  check_cuda(cudaMemsetAsync(params.histogram, 0, bytes, static_cast<cudaStream_t>(target.stream)));
   layout.with_row([&]<typename Row> {
-    launch(target, margin_histogram_kernel<Row>, blocks, kRowThreads, shared_bytes, Arguments{params, layout},
-           /*cooperative=*/blocks > 1);
+    launch(target, margin_histogram_kernel<Row>, blocks, kRowThreads, shared_bytes, Arguments{params, layout});
   });
 }
 

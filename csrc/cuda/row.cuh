@@ -41,7 +41,7 @@ struct RowLayout {
   void with_row(Body body) const;
 };
 
-// How many blocks of a kernel with __launch_bounds__(kRowThreads, 2) are sure to be resident at once.
+// How many blocks of a kernel with __launch_bounds__(kRowThreads, 2) fill the card.
 inline int resident_blocks(Cuda target, int shared_bytes) {
   constexpr int kOverhead = 2048;  // static shared memory, and what the system reserves
   const DeviceInfo& device = device_info(target.device);

@@ -403,5 +403,5 @@ def test_launches(cuda, tokens, settings, launches):
     probes = torch.ones_like(routing.weights), torch.ones_like(routing.aux_loss)
     with simulator_trace() as backward:
         torch.autograd.grad([routing.weights, routing.aux_loss], logits, probes)
-    assert [event["kind"] for event in forward] == ["kernel"] * launches
+    assert [event["kind"] for event in forward] == ["kernel"] * (launches + (tokens > 1))  # to add up the tiles
     assert [event["kind"] for event in backward] == ["kernel"]

@@ -155,7 +155,7 @@ def test_nothing_waits_for_the_device(cuda, policy):
 
 @pytest.mark.parametrize(
     ("policy", "launches"),
-    [(routers.MixtralRouter, 2), (routers.DeepSeekV3Router, 2), (routers.SwitchRouter, 3), (routers.OpenMoERouter, 4)],
+    [(routers.MixtralRouter, 3), (routers.DeepSeekV3Router, 3), (routers.SwitchRouter, 4), (routers.OpenMoERouter, 5)],
 )
 def test_launches_after_the_logits(cuda, policy, launches):
     router = policy(8, 16, device=cuda)

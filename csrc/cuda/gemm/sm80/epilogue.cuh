@@ -1,6 +1,7 @@
 // Takes a tile's sums through shared memory to the epilogue that the problem names.
 #pragma once
 
+#include "cuda/collective.cuh"
 #include "cuda/gemm/epilogue.cuh"
 #include "cuda/gemm/sm80/config.cuh"
 #include "cuda/unpermute.cuh"
@@ -105,11 +106,7 @@ class TileEpilogue {
     const int column = work_.column_tile * C::kColumns, segment = column / Combine::kColumns;
     const int mine = rows() * min(C::kColumns, params.width - column);
     const int all = problem_.groups.num_rows * min(Combine::kColumns, params.width - segment * Combine::kColumns);
-    __threadfence();
-    __syncthreads();
-    const bool last = threadIdx.x == 0 && atomicAdd(problem_.combine.arrivals + segment, mine) + mine == all;
-    if (last) __threadfence();
-    if (!__syncthreads_or(last)) return;
+    if (!arrives_last(problem_.combine.arrivals + segment, mine, all)) return;
     for (int token = warp_index(); token < params.map.num_tokens; token += C::kThreads / 32) {
       unpermute_segment<T, 1>(params, token, segment);
     }
