@@ -1,11 +1,11 @@
 """What the benchmark ran on, and the most that it can do."""
 
 import importlib.metadata
-import math
 import platform
 import re
 import time
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +19,32 @@ COPY_BYTES = 256 << 20
 PACKAGES = {"torch", "transformers", "triton", "liger-kernel", "megatron-core", "sonic-moe"}
 
 
+@dataclass(frozen=True)
+class Probe:
+    """A step that runs at one of the ceilings, and the bytes or FLOPs that it is worth."""
+
+    step: Step
+    amount: float
+    seconds: float  # at best
+
+    @property
+    def rate(self) -> float:
+        return self.amount / self.seconds
+
+    def standing_for(self, rate: float) -> "Probe":
+        return Probe(self.step, rate * self.seconds, self.seconds)
+
+
 class Machine:
     def __init__(self, timer: Timer) -> None:
         self.timer = timer
         self.device = "cuda" if timer.cuda else "cpu"
         self.notes: list[str] = []
-        self.gemm_rate = cache(self._gemm_rate)
+        self.gemm = cache(self._gemm)
 
         source = torch.ones(COPY_BYTES, dtype=torch.uint8, device=self.device)
-        target = torch.ones_like(source)
-        self.copy_rates = {"torch": 2 * COPY_BYTES / self._fastest(lambda: target.copy_(source))}
+        copy = self._probe(partial(torch.ones_like(source).copy_, source), 2 * COPY_BYTES)
+        self.copy_rates = {"torch": copy.rate}
         self.card = None
         if timer.cuda:
             try:
@@ -39,15 +55,13 @@ class Machine:
                 self.card = Card()
             except Exception as error:
                 self.notes.append(f"no clocks or energy from NVML: {error}")
+        self.copy = copy.standing_for(max(self.copy_rates.values()))
 
-    @property
-    def copy_rate(self) -> float:
-        """Bytes read and written in a second."""
-        return max(self.copy_rates.values())
-
-    def floor(self, flops: float, moved_bytes: float, dtype: torch.dtype) -> float:
-        """The time of a task at the tighter of the two ceilings."""
-        return max(moved_bytes / self.copy_rate, flops / self.gemm_rate(dtype) if flops else 0)
+    def ceiling(self, flops: float, moved_bytes: float, dtype: torch.dtype) -> tuple[Step, float]:
+        """The probe of the ceiling that is tighter for a task, and how many runs of it the task is worth."""
+        if flops and flops / self.gemm(dtype).rate > moved_bytes / self.copy.rate:
+            return self.gemm(dtype).step, flops / self.gemm(dtype).amount
+        return self.copy.step, moved_bytes / self.copy.amount
 
     def describe(self) -> dict[str, Any]:
         installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
@@ -62,17 +76,21 @@ class Machine:
             "notes": self.notes,
         }
 
-    def _fastest(self, step: Step) -> float:
-        return min(self.timer.in_turns({"": step}, 0.3, cold=False)[""])
+    def _probe(self, step: Step, amount: float) -> Probe:
+        return Probe(step, amount, min(self.timer.in_turns({"": step}, 0.3, cold=False)[""]))
 
-    def _gemm_rate(self, dtype: torch.dtype) -> float:
-        """The best FLOP/s of square products, grown until one takes 20 ms. A processor may do better in fp32."""
-        rate, side, seconds = math.nan, 256, 0.0
-        while seconds < 0.02 and side <= 8192:
+    def _gemm(self, dtype: torch.dtype) -> Probe:
+        """The best rate of square products, grown until one takes 20 ms. A processor may do better in fp32."""
+        probes = []
+        for side in (256, 512, 1024, 2048, 4096, 8192):
             matrix = torch.randn(side, side, dtype=dtype, device=self.device)
-            seconds = self._fastest(lambda: matrix @ matrix.T)  # noqa: B023
-            rate, side = max(2 * side**3 / seconds, rate), 2 * side
-        return rate if self.timer.cuda or dtype == torch.float32 else max(rate, self.gemm_rate(torch.float32))
+            probes.append(self._probe(partial(torch.mm, matrix, matrix.T), 2 * side**3))
+            if not probes[-1].seconds < 0.02:
+                break
+        own = probes[-1].standing_for(max(probe.rate for probe in probes))
+        if self.timer.cuda or dtype == torch.float32:
+            return own
+        return max(own, self.gemm(torch.float32), key=lambda probe: probe.rate)
 
 
 class Card:

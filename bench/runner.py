@@ -19,6 +19,7 @@ from .workload import Workload
 
 # Of the relative error against plain PyTorch. This finds wrong results; the tests hold the kernels to a tighter rule.
 TOLERANCES = {"fp32": 2e-3, "fp16": 1e-2, "bf16": 4e-2}
+CEILING = "the ceiling"
 
 
 @dataclass(frozen=True)
@@ -88,9 +89,13 @@ def run(benchmark: Benchmark, workload: Workload, machine: Machine, method: Meth
                 entry.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         del expected
 
+        # The ceiling takes turns too, since it moves with the clocks and with a shared machine's neighbours.
+        steps[CEILING], runs = machine.ceiling(contest.flops, contest.moved_bytes, workload.dtype)
+        if contest.host_only:
+            del steps[CEILING]
         samples = timer.in_turns(steps, method.seconds, cold=method.cold and not contest.host_only)
         result.card = machine.card.state() if machine.card else None
-        floor = machine.floor(contest.flops, contest.moved_bytes, workload.dtype)
+        floor = runs * statistics.median(samples.get(CEILING, [0]))
         for entry in result.entries:
             if entry.name in steps:
                 _summarise(entry, samples[entry.name], floor)
