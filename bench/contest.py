@@ -34,7 +34,7 @@ class Contest:
         flops, moved_bytes: the least that the task needs, in the workload's mode.
         yardsticks: the same amount of easier work, so neither checked nor a peer.
         tiled: makes our call with a forced tile.
-        host_only: times warm, eager calls.
+        host_only: times runs of warm, eager calls.
     """
 
     ours: dict[str, Builder]

@@ -20,6 +20,7 @@ from .workload import Workload
 # Of the relative error against plain PyTorch. This finds wrong results; the tests hold the kernels to a tighter rule.
 TOLERANCES = {"fp32": 2e-3, "fp16": 1e-2, "bf16": 4e-2}
 CEILING = "the ceiling"
+HOST_CALLS = 50  # in each sample of the host's overhead
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,9 @@ def run(benchmark: Benchmark, workload: Workload, machine: Machine, method: Meth
         steps[CEILING], runs = machine.ceiling(contest.flops, contest.moved_bytes, workload.dtype)
         if contest.host_only:
             del steps[CEILING]
-        samples = timer.in_turns(steps, method.seconds, cold=method.cold and not contest.host_only)
+            samples = timer.in_turns(steps, method.seconds, cold=False, calls=HOST_CALLS)
+        else:
+            samples = timer.in_turns(steps, method.seconds, cold=method.cold)
         result.card = machine.card.state() if machine.card else None
         floor = runs * statistics.median(samples.get(CEILING, [0]))
         for entry in result.entries:

@@ -40,10 +40,10 @@ class Timer:
         end.synchronize()
         return begin.elapsed_time(end) / 1e3
 
-    def in_turns(self, steps: dict[str, Step], seconds: float, *, cold: bool) -> dict[str, list[float]]:
+    def in_turns(self, steps: dict[str, Step], seconds: float, *, cold: bool, calls: int = 1) -> dict[str, list[float]]:
         """Gives each step a turn in every round, in random order, so that clocks, load and neighbours touch all alike.
 
-        A step drops out once it has had its `seconds`.
+        A turn is `calls` calls in a row. A step drops out once it has had its `seconds`.
         """
         samples: dict[str, list[float]] = {name: [] for name in steps}
         spent = dict.fromkeys(steps, 0.0)
@@ -53,7 +53,7 @@ class Timer:
                     continue
                 if round_index < FEWEST_ROUNDS or spent[name] < seconds:
                     start = time.perf_counter()
-                    samples[name].append(self.once(step, cold=cold))
+                    samples[name].append(self.once(partial(_repeat, step, calls), cold=cold) / calls)
                     spent[name] += time.perf_counter() - start
         return samples
 
@@ -90,6 +90,11 @@ class Timer:
             held += event.nbytes()
             peak = max(peak, held)
         return peak
+
+
+def _repeat(step: Step, calls: int) -> None:
+    for _ in range(calls):
+        step()
 
 
 def _replay(graph: torch.cuda.CUDAGraph, owner_of_its_inputs: Step) -> None:

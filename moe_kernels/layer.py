@@ -42,17 +42,23 @@ class MoE(nn.Module):
         `mask` [...] is true for real tokens. The others reach no routed expert, and count in no loss or capacity.
         """
         routing = self.router(x, mask)
-        inputs = (x.reshape(-1, x.shape[-1]), routing.experts, routing.weights, routing.plan)
+        inputs = (x if x.dim() == 2 else x.reshape(-1, x.shape[-1]), routing.experts, routing.weights, routing.plan)
         shared = self.shared
         if shared is None:
-            # Reshaped as `matmul` does it: FSDP2 loses its hook on a view that the caller changes in place.
-            return torch.ops.aten._unsafe_view.default(self.experts(*inputs), x.shape), routing.aux_loss
+            return _shaped_like(self.experts(*inputs), x), routing.aux_loss
         if getattr(self.experts, "runs_alongside", False):  # the shared expert runs while tokens are in flight
-            y, y_shared = self.experts(*inputs, alongside=lambda tokens: shared(tokens.view(x.shape)))
+            y, y_shared = self.experts(*inputs, alongside=lambda tokens: shared(tokens.view_as(x)))
         else:
             y, y_shared = self.experts(*inputs), shared(x)
-        y = y.view(x.shape)
+        y = y.view_as(x)
         if self.mix is None:
             return y + y_shared, routing.aux_loss
         routed_share, shared_share = self.mix(x).softmax(-1).to(y.dtype).chunk(2, -1)
         return routed_share * y + shared_share * y_shared, routing.aux_loss
+
+
+def _shaped_like(y: Tensor, x: Tensor) -> Tensor:
+    if x.dim() == 2:
+        return y
+    # As in `matmul`, autograd is not told of the view: FSDP2 loses its hook on one that the caller changes in place.
+    return torch.ops.aten._unsafe_view.default(y, x.shape) if y.requires_grad else y.view_as(x)

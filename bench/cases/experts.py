@@ -155,7 +155,8 @@ def layer(work: Workload) -> Contest:
 def overhead(work: Workload) -> Contest:
     """A layer so small that Python and dispatch are all that it costs."""
     contest = layer(replace(work, model=Model("tiny", 16, 16, 8, 2)))
-    return replace(contest, flops=0, moved_bytes=0, host_only=True)
+    yardsticks = {"one addition": ready(torch.add, work.weights.detach(), work.weights.detach())}
+    return replace(contest, flops=0, moved_bytes=0, yardsticks=yardsticks, host_only=True)
 
 
 BENCHMARKS = [

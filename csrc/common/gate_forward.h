@@ -78,12 +78,17 @@ MOE_INLINE void write_slots(const GateParams& params, const Team& team, Token to
   const float scale = params.raw_weights ? 1 : params.scale;
 
   if (!token.present) return;
-  for (int j = team.lane; j < k; j += team.size) {
-    const int expert = offer(j);
-    params.choices[first + j] = choice(j);
-    params.experts[first + j] = expert;
-    params.weights[first + j] = expert < 0 ? 0 : score(expert) / divisor * scale;
-    if (params.priority_keys) params.priority_keys[first + j] = score(choice(j)) / (params.normalize_keys ? total : 1);
+  const auto write = [&](auto offered) {
+    for (int j = team.lane; j < k; j += team.size) {
+      const int chosen = choice(j), expert = offered(j);
+      params.weights[first + j] = expert < 0 ? 0 : score(expert) / divisor * scale;
+      params.choices[first + j] = chosen;
+      params.experts[first + j] = expert;
+    }
+  };
+  params.keep_threshold ? write(offer) : write(choice);  // two loops, so that the usual one has no branches
+  for (int j = team.lane; params.priority_keys && j < k; j += team.size) {
+    params.priority_keys[first + j] = score(choice(j)) / (params.normalize_keys ? total : 1);
   }
   for (int round = team.lane; round < params.rounds; round += team.size) {
     const int64_t at = int64_t{token.index} * params.rounds + round;

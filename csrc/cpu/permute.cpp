@@ -10,7 +10,7 @@
 namespace moe {
 namespace {
 
-constexpr int64_t kLeastStreamedBytes = 32 << 20;  // an output of this size would not stay in cache
+constexpr int64_t kLeastStreamedBytes = 4 << 20;  // past the cores' own caches, a plain store first fetches its line
 constexpr int kStepVectors = 4;
 constexpr int kStep = kStepVectors * kLanes;
 

@@ -10,7 +10,7 @@
 namespace moe {
 
 void run(const PlanParams& params, Cpu) {
-  constexpr int kGrain = 32768;  // slots that are worth waking a thread for
+  constexpr int kGrain = 8192;  // slots that are worth waking a thread for
   const Slots slots = params.slots;
   const int pools = slots.num_pools(), groups = slots.num_groups, group_slots = slots.size() / groups;
   const int tiles_per_group = std::clamp(group_slots / kGrain, 1, thread_count());

@@ -56,10 +56,12 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
     """
 
     def publish(function: Function) -> Function:
-        def on_any_device(*args: Any, **kwargs: Any) -> Any:
+        def implementation(args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
             first = args[0] if args else next(value for value in kwargs.values() if isinstance(value, Tensor))
-            has_kernels = first.is_cuda or first.is_cpu or first.is_meta
-            return (function if has_kernels else reference)(*args, **kwargs)
+            return function if first.is_cuda or first.is_cpu or first.is_meta else reference
+
+        def on_any_device(*args: Any, **kwargs: Any) -> Any:
+            return implementation(args, kwargs)(*args, **kwargs)
 
         _library.define(name + torch.library.infer_schema(function, mutates_args=()))
         _library.impl(name, on_any_device, "CompositeImplicitAutograd")
@@ -67,7 +69,7 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (published if torch.compiler.is_compiling() else on_any_device)(*args, **kwargs)
+            return (published if torch.compiler.is_compiling() else implementation(args, kwargs))(*args, **kwargs)
 
         return cast(Function, call)
 

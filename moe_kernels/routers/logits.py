@@ -21,6 +21,8 @@ def project(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     if x.dtype == weight.dtype == torch.float32 and not batch_invariant:
         return F.linear(x, weight)
     multiply = _Project.apply if needs_grad(x, weight) else _widened
+    if x.dim() == 2:
+        return multiply(x, weight, batch_invariant)
     logits = multiply(x.reshape(-1, x.shape[-1]), weight, batch_invariant)
     return logits.view(*x.shape[:-1], weight.shape[0])
 
