@@ -5,6 +5,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -109,12 +110,18 @@ class Call {
    public:
     explicit TensorScratch(const Call& call) : call_(call) {}
     void* bytes(int64_t count) override {
+      if (call_.on_cpu() && count < kLeastTensorBytes)
+        return small_.emplace_back(new Line[count / sizeof(Line) + 1]).get();
       return held_.emplace_back(call_.empty({count}, ScalarType::Byte)).data_ptr();
     }
 
    private:
+    static constexpr int64_t kLeastTensorBytes = 64 << 10;  // making a tensor costs a microsecond
+    struct alignas(64) Line {};
+
     const Call& call_;
     std::vector<Tensor> held_;
+    std::vector<std::unique_ptr<Line[]>> small_;
   };
 
   // Makes a device current, and restores the previous one.

@@ -99,7 +99,7 @@ def test_nothing_routed(device, dtype, tokens):
 
 
 def test_skipped_slots_add_nothing(device):
-    case = experts_inputs(2, 16, 8, 3, 2, torch.float32, bias=True) | {"experts": torch.tensor([[0, 3], [-1, 3]])}
+    case = experts_inputs(2, 16, 8, 3, 2, torch.bfloat16, bias=True) | {"experts": torch.tensor([[0, 3], [-1, 3]])}
     case["x"][1] = case["weights"][1] = torch.nan
     results = check(case, device)
     assert not results["output"][1].any() and not results["x"][1].any()
