@@ -1,7 +1,7 @@
 """Builds, tests, sanitises and benchmarks on a GPU, offline and inside ten minutes. Run it from a checkout.
 
 Each stage has a time limit and writes to the report as it goes, so one that fails or hangs costs only its own share.
-It needs setuptools, CMake, ninja, pybind11, pytest, pytest-xdist, rich and transformers to be installed.
+It needs setuptools, CMake, ninja, pybind11, pytest, pytest-xdist, hypothesis, rich and transformers to be installed.
 """
 
 import argparse
@@ -48,7 +48,7 @@ class Stage:
 
 def stages(small: bool, scratch: Path) -> list[Stage]:
     python = shlex.quote(sys.executable)
-    pytest = f"{python} -m pytest -q -m 'cuda and not huge' -p no:cacheprovider"
+    pytest = f"{python} -m pytest -q -m 'cuda and not huge' -p no:cacheprovider --continue-on-collection-errors"
     sanitizer = "PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --print-limit 20"
     few = f"{pytest} tests/ops/test_experts.py -k 'many_stages or token_counts'"
     return [
