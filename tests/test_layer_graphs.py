@@ -53,9 +53,11 @@ def test_compiles_once_with_inductor():
 
 
 @pytest.mark.parametrize("kind", LAYERS)
-def test_compiled_with_no_tokens(kind):
-    layer = LAYERS[kind]()
-    results = step(layer, torch.empty(0, D), call=torch.compile(layer, fullgraph=True, backend="aot_eager"))
+def test_compiled_with_no_tokens(kind, device):
+    layer = LAYERS[kind]().to(device)
+    results = step(
+        layer, torch.empty(0, D, device=device), call=torch.compile(layer, fullgraph=True, backend="aot_eager")
+    )
     assert results["output"].shape == (0, D)
     assert not any(value.any() for value in results.values())
 

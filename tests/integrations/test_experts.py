@@ -177,14 +177,14 @@ def test_model_compiles_to_one_graph(case):
     assert_same(output_and_gradients(model, tokens()), expected)
 
 
-def test_lora_on_the_stacked_weights(calls):
+def test_lora_on_the_stacked_weights(device, calls):
     peft = pytest.importorskip("peft")
     targets = ["experts.gate_up_proj", "experts.down_proj"]
     config = peft.LoraConfig(r=4, target_modules=[], target_parameters=targets, init_lora_weights=False)
     model = peft.get_peft_model(tiny_model("qwen3_moe"), config)
     expected = output_and_gradients(model, tokens())
     model.set_experts_implementation("moe_kernels")
-    actual = output_and_gradients(model, tokens())
+    actual = output_and_gradients(model.to(device), tokens(device=device))
     assert_same(actual, expected)
     adapters = actual.keys() - {"output"}
     assert calls and len(adapters) == 8 and all("lora_" in name and actual[name].any() for name in adapters)

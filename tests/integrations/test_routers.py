@@ -45,9 +45,9 @@ def record(routers):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_own_routing_gives_the_unpatched_model(family):
-    model = tiny_model(family)
-    inputs = padded() | {"output_router_logits": can_return_router_logits(family)}
+def test_own_routing_gives_the_unpatched_model(family, device):
+    model = tiny_model(family).to(device)
+    inputs = padded(device=device) | {"output_router_logits": can_return_router_logits(family)}
     expected, state, parameters = step(model, **inputs), copy.deepcopy(model.state_dict()), list(model.parameters())
     logits = getattr(model(**inputs), "router_logits", None) or ()
 
@@ -66,14 +66,14 @@ def test_own_routing_follows_the_configuration(family, normalised, device):
     assert_same(step(model.to(device), **padded(device=device)), expected)
 
 
-def test_recorded_logits_are_raw():
+def test_recorded_logits_are_raw(device):
     """Probabilities in their place would be scored twice, and give 1.38."""
     model = tiny_model("mixtral", num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=1)
     replace_routers(model, MixtralRouter, balance_coef=1.0)
     block = model.model.layers[0].mlp
     block.register_forward_pre_hook(lambda module, args: torch.ones_like(args[0]))
     block.gate.weight.data = torch.tensor([[math.log(9) / WIDTH], [0.0]]).repeat(1, WIDTH)
-    output = model(tokens(), output_router_logits=True)
+    output = model.to(device)(tokens(device=device), output_router_logits=True)
     assert output.router_logits[0][0].tolist() == pytest.approx([math.log(9), 0])
     assert (output.aux_loss.item(), output.router_loss.item()) == pytest.approx((1.8, 1.8))
 

@@ -38,7 +38,7 @@ def test_balancing_state_equals_that_of_one_process(world, router, set_up):
 
 @pytest.mark.parametrize("world", [2])
 @pytest.mark.parametrize("set_up", ["ddp", "fsdp", "ep+ddp", "ep+fsdp"])
-def test_pitfall_25_each_rank_uses_one_expert(world, device, set_up):
+def test_each_rank_uses_one_expert(world, device, set_up):
     group = cases.group_on(device)
     plain = Stack(make_layer(4, k=1, router=mk.routers.LossFreeRouter))
     with torch.no_grad():
@@ -64,7 +64,7 @@ def test_pitfall_25_each_rank_uses_one_expert(world, device, set_up):
 
 @pytest.mark.parametrize("world", [2])
 @pytest.mark.parametrize(("norm_type", "expected"), [(2, 13), (1, 19), (float("inf"), 12)])
-def test_pitfall_28_one_clipping_norm(world, device, norm_type, expected):
+def test_one_clipping_norm(world, device, norm_type, expected):
     group, tensor = cases.group_on(device), partial(torch.tensor, device=device)
     experts = ExpertParallel(mk.Experts(2, 1, 1, activation="relu", device=device), group)
     experts.w_up.grad = DTensor.from_local(tensor([[[3.0 + dist.get_rank()]]]), experts.mesh, [Shard(0)])

@@ -51,7 +51,7 @@ def test_rows_of_a_mesh_are_replicas(world):
 
 
 @two_ranks
-def test_pitfall_26_gradients_are_those_of_the_mean_loss(world, device):
+def test_gradients_are_those_of_the_mean_loss(world, device):
     group, plain = cases.group_on(device), make_layer(4, k=2).to(device)
     layer, x = spread(plain, group), torch.randn(16, WIDTH).to(device)
     layer(x.chunk(2)[dist.get_rank()])[0].square().mean().backward()
@@ -62,7 +62,7 @@ def test_pitfall_26_gradients_are_those_of_the_mean_loss(world, device):
 
 @two_ranks
 @pytest.mark.parametrize("settings", [{}, {"capacity": 2}, {"capacity_factor": 1.0}], ids=str)
-def test_pitfall_27_uneven_ranks_all_routed_to_the_first(world, device, settings):
+def test_uneven_ranks_all_routed_to_the_first(world, device, settings):
     group, plain = cases.group_on(device), make_layer(4, k=2, **settings).to(device)
     plain.router.bias = torch.tensor([9.0, 9, 0, 0], device=device)
     layer = spread(plain, group)
