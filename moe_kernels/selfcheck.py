@@ -1,4 +1,4 @@
-"""Runs each kernel on small, ragged inputs, and compares its results and gradients with the float64 reference."""
+"""Runs each operator on small, ragged inputs, and compares its results and gradients with the float64 reference."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -81,6 +81,7 @@ def checks(device: str) -> Iterator[Check]:
     settings: dict[str, Any]
     for settings in (
         {},
+        {"loss_group_size": 1},
         {"score": "sigmoid", "bias": bias, "expert_groups": 3, "groups_kept": 2},
         {"selection": "sinkhorn"},
         {"capacity": CAPACITY, "priority": "choice"},

@@ -90,8 +90,7 @@ struct GateParams : Gate {
   MOE_INLINE bool limits_groups() const { return groups_kept < expert_groups; }
   MOE_INLINE bool ranks_by_logit() const { return !bias && !shift && !limits_groups() && !replay.data; }
 };
-MOE_DECLARE_KERNEL(GateParams);
-void run(const GateParams& params, Avx512 target);
+MOE_DECLARE_WIDE_KERNEL(GateParams);
 
 // Any gradient that comes in may be null.
 struct GateBackwardParams : Gate {
@@ -100,8 +99,7 @@ struct GateBackwardParams : Gate {
   Losses<const float*> grad_losses;
   AnyFloats grad_logits;  // [num_tokens, num_experts]
 };
-MOE_DECLARE_KERNEL(GateBackwardParams);
-void run(const GateBackwardParams& params, Avx512 target);
+MOE_DECLARE_WIDE_KERNEL(GateBackwardParams);
 
 // The shift of each expert's logits under which the real tokens' softmax gives all experts the same total.
 struct SinkhornParams {

@@ -21,8 +21,8 @@ def grouped_gemm(
     w: Tensor,
     offsets: Tensor,
     bias: Tensor | None = None,
-    w_scale: Tensor | None = None,
     *,
+    w_scale: Tensor | None = None,
     batch_invariant: bool = False,
     tile: str | None = None,
 ) -> Tensor:

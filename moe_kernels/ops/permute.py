@@ -38,7 +38,7 @@ def capacity_gather(buf: Tensor, plan: Plan, weights: Tensor | None = None) -> T
 
 def _places(caller: str, plan: Plan) -> tuple[Tensor, Tensor]:
     if plan.place_of_slot is None or plan.slot_of_place is None:
-        raise ValueError(f"{caller}: plan must be made with a capacity, got one without")
+        raise ValueError(f"{caller}: plan must be made with a capacity, and with neither pool_capacity nor exempt")
     return plan.place_of_slot, plan.slot_of_place
 
 

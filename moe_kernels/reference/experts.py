@@ -42,8 +42,8 @@ def grouped_gemm(
     w: Tensor,
     offsets: Tensor,
     bias: Tensor | None = None,
-    w_scale: Tensor | None = None,
     *,
+    w_scale: Tensor | None = None,
     batch_invariant: bool = False,
     tile: str | None = None,
 ) -> Tensor:
@@ -73,6 +73,6 @@ def fused_experts(
     batch_invariant: bool = False,
     tile: str | None = None,
 ) -> Tensor:
-    pre = grouped_gemm(permute(x, row_of_slot, slot_of_row), w_up, offsets, b_up, w_up_scale)
-    rows = grouped_gemm(activate(pre, activation, limit), w_down, offsets, b_down, w_down_scale)
+    pre = grouped_gemm(permute(x, row_of_slot, slot_of_row), w_up, offsets, b_up, w_scale=w_up_scale)
+    rows = grouped_gemm(activate(pre, activation, limit), w_down, offsets, b_down, w_scale=w_down_scale)
     return unpermute(rows, row_of_slot, slot_of_row, weights)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from moe_kernels.ops.route import Routing, route
 from moe_kernels.routers.capacity import CapacityFactor
+from moe_kernels.routers.counting import CountInBackward
 from moe_kernels.routers.logits import project
 
 GroupSize = int | Literal["sequence"] | None
@@ -25,7 +26,7 @@ class Router(nn.Module):
 
     Args:
         capacity_factor: an expert has ceil(factor * k * S / E) slots in each group of S tokens. None is dropless.
-        eval_capacity_factor: replaces the factor in evaluation, where `math.inf` is dropless.
+        eval_capacity_factor: replaces the factor or the fixed capacity in evaluation, where `math.inf` is dropless.
         capacity: a fixed number of slots, in place of a factor.
         min_capacity: the fewest slots that a factor gives.
         capacity_group_size, loss_group_size: a number of tokens, "sequence" for the last axis but one of `x`, or None
@@ -48,8 +49,8 @@ class Router(nn.Module):
         self,
         hidden_size: int,
         num_experts: int,
-        k: int | None = None,
         *,
+        k: int | None = None,
         capacity_factor: float | None = None,
         eval_capacity_factor: float | None = None,
         capacity: int | None = None,
@@ -161,14 +162,14 @@ class Router(nn.Module):
 
     def slots(self, group_size: int) -> int | None:
         """The capacity for a group of so many tokens, in the current mode. None is dropless."""
-        if self.capacity is not None or self._factor is None:
-            return self.capacity
-        if self.training or self.eval_capacity_factor is None:
-            factor = self._factor
-        elif self._eval_factor is None:
-            return None
-        else:
+        if not self.training and self._eval_value is not None:
             factor = self._eval_factor
+        elif self.capacity is not None:
+            return self.capacity
+        else:
+            factor = self._factor
+        if factor is None:
+            return None
         pools = self.settings.get("expert_groups") if self.settings.get("pool_capacity") else None
         slots = factor.slots(self.k * group_size, pools or self.num_experts)
         return torch.sym_max(slots, self.min_capacity) if self.min_capacity else slots
@@ -195,6 +196,7 @@ class Router(nn.Module):
     # Balancing state.
 
     def add_pending(self, name: str, *shape: int, dtype: torch.dtype = torch.int64) -> None:
+        """Declares one of the totals that `tally` adds to. Without any, neither `tally` nor `update` is called."""
         self.pending[name] = torch.zeros(shape, dtype=dtype, device=self.weight.device)
 
     def pending_on(self, device: torch.device) -> dict[str, Tensor]:
@@ -207,7 +209,7 @@ class Router(nn.Module):
     def _tally_in_backward(self, routing: Routing, amounts: dict[str, Tensor]) -> Routing:
         weights, aux_loss = routing.weights, routing.aux_loss
         for name, amount in amounts.items():
-            weights, aux_loss = _AddInBackward.apply(weights, aux_loss, self.pending_on(amount.device)[name], amount)
+            weights, aux_loss = CountInBackward.apply(weights, aux_loss, self.pending_on(amount.device)[name], amount)
         return replace(routing, weights=weights, aux_loss=aux_loss)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Router":
@@ -235,17 +237,3 @@ class Router(nn.Module):
 
 def _group_size(size: GroupSize, sequence: int) -> int | None:
     return torch.sym_max(sequence, 1) if isinstance(size, str) else size
-
-
-class _AddInBackward(torch.autograd.Function):
-    """Adds `amount` to `total` when a gradient passes. Checkpointing repeats the forward pass, but never this."""
-
-    @staticmethod
-    def forward(ctx: Any, weights: Tensor, aux_loss: Tensor, total: Tensor, amount: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.total, ctx.amount = total, amount  # not saved tensors: other micro-batches change `total` meanwhile
-        return weights.detach(), aux_loss.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad_weights: Tensor, grad_aux_loss: Tensor) -> tuple[Tensor | None, ...]:
-        ctx.total.add_(ctx.amount)
-        return grad_weights, grad_aux_loss, None, None

@@ -12,7 +12,7 @@ class DeepSpeedRouter(Router):
     token that did not fit tries its n next-best experts. For the residual layer, give `MoE` a `shared` module.
     """
 
-    def __init__(self, hidden_size: int, num_experts: int, k: int = 1, **settings: Any) -> None:
+    def __init__(self, hidden_size: int, num_experts: int, *, k: int = 1, **settings: Any) -> None:
         library: dict[str, Any] = {"capacity_factor": 1.0, "min_capacity": 4}
         if k == 1:
             library |= {"priority": "random", "loss_counts": "first"}
@@ -20,4 +20,4 @@ class DeepSpeedRouter(Router):
             library |= {"normalize": "after_drop", "selection": "gumbel_second", "loss_counts": "first"}
         else:
             library |= {"normalize": "after_drop", "priority": "weight"}
-        super().__init__(hidden_size, num_experts, k, **library | settings)
+        super().__init__(hidden_size, num_experts, k=k, **library | settings)

@@ -52,7 +52,7 @@ class STMoERouter(GShardRouter):
         factor = settings.get("capacity_factor", 1.25 / k)
         paper: dict[str, Any] = {
             "capacity_factor": factor,
-            "eval_capacity_factor": factor and factor * 2 / 1.25,
+            "eval_capacity_factor": factor * 2 / 1.25 if factor and settings.get("capacity") is None else None,
             "keep_threshold": 0.2,
             "z_coef": 0.001,
         }

@@ -11,7 +11,7 @@ class TopPRouter(Router):
     Unused choices are -1 and cost nothing. The entropy loss keeps tokens from spreading out to take more experts.
     """
 
-    def __init__(self, hidden_size: int, num_experts: int, k: int | None = None, **settings: Any) -> None:
+    def __init__(self, hidden_size: int, num_experts: int, *, k: int | None = None, **settings: Any) -> None:
         k = default_k(8, num_experts) if k is None else k
         paper: dict[str, Any] = {"top_p": 0.4, "normalize": "none", "entropy_coef": 0.0001, "loss_counts": "choices"}
-        super().__init__(hidden_size, num_experts, k, **paper | settings)
+        super().__init__(hidden_size, num_experts, k=k, **paper | settings)

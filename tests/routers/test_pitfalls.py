@@ -93,7 +93,7 @@ def test_the_last_expert_can_win(device, num_experts):
 @pytest.mark.parametrize("capacity", [{}, {"capacity": 1}, {"capacity": 1, "reroute": 1, "priority": "weight"}])
 @pytest.mark.parametrize(("normalize", "weight"), [("none", 0.625), ("before_drop", 1.25), ("after_drop", 1.25)])
 def test_the_scale_applies_once_and_not_to_the_shared_expert(device, capacity, normalize, weight):
-    router = routers.Router(8, 4, 2, scale=2.5, normalize=normalize, **capacity)
+    router = routers.Router(8, 4, k=2, scale=2.5, normalize=normalize, **capacity)
     torch.nn.init.zeros_(router.weight)
     layer, x = layer_of(router, device, shared=torch.nn.Linear(8, 8)), torch.randn(1, 8, device=device)
     routing = router(x)
@@ -113,7 +113,7 @@ def test_top_1_keeps_its_probability(device):
 @pytest.mark.parametrize("priority", ["choice", "token", "prefix", "weight", "random", "confidence"])
 @pytest.mark.parametrize(("tokens", "num_experts", "k", "factor"), [(4, 2, 2, 4), (1, 64, 1, 1)])
 def test_capacity_rounds_up_and_may_exceed_the_tokens(device, priority, tokens, num_experts, k, factor):
-    router = routers.Router(8, num_experts, k, capacity_factor=factor, priority=priority, device=device)
+    router = routers.Router(8, num_experts, k=k, capacity_factor=factor, priority=priority, device=device)
     assert (router(torch.randn(tokens, 8, device=device)).experts >= 0).all()
 
 
@@ -217,6 +217,30 @@ def test_checkpointing_changes_nothing(device, policy, reentrant):
         mk.update_routers(layer)
         results.append((gradient, pending, list(layer.buffers()), stats.summary()))
     torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@each_policy(STATEFUL)
+@pytest.mark.parametrize("how", ["reentrant", "non-reentrant", "compiled"])
+@pytest.mark.parametrize("in_flight", [1, 3])
+def test_the_router_alone_with_batches_in_flight(policy, how, in_flight):
+    """A recomputation sees counts that the forward pass did not: the other batches', and its own."""
+
+    def run(wrap):
+        router = copy.deepcopy(plain)
+        loss_of = wrap(lambda x: (routing := router(x)).aux_loss + routing.weights.square().sum() / 1000)
+        for some in batches.split(in_flight):
+            for loss in [loss_of(x) for x in some]:
+                loss.backward()
+        return router.weight.grad * 1000, router.pending
+
+    plain, batches = policy(8, 4, k=2), torch.randn(3, 12, 8, requires_grad=True)
+    torch.compiler.reset()
+    wrap = {
+        "reentrant": lambda f: lambda x: checkpoint(f, x, use_reentrant=True),
+        "non-reentrant": lambda f: lambda x: checkpoint(f, x, use_reentrant=False),
+        "compiled": lambda f: torch.compile(f, fullgraph=True, backend="aot_eager"),
+    }
+    torch.testing.assert_close(run(wrap[how]), run(lambda f: f))
 
 
 def saved_and_loaded(router, assign):

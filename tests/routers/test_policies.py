@@ -97,6 +97,28 @@ def test_st_moe_has_more_room_in_evaluation():
     assert router.slots(64) is None
 
 
+@pytest.mark.parametrize(
+    ("policy", "settings", "slots"),
+    [
+        (routers.MixtralRouter, {"eval_capacity_factor": 2.0}, (None, 32)),
+        (routers.MixtralRouter, {"capacity": 5, "eval_capacity_factor": 2.0}, (5, 32)),
+        (routers.DeepSeekV2Router, {"capacity": 5}, (5, None)),
+        (routers.STMoERouter, {"capacity": 5}, (5, 5)),
+    ],
+)
+def test_the_evaluation_factor_replaces_any_capacity(policy, settings, slots):
+    router = policy(1, 8, **settings)
+    assert (router.slots(64), router.eval().slots(64)) == slots
+
+
+@pytest.mark.parametrize("priority", ["choice", "token", "prefix", "weight", "random", "confidence"])
+@pytest.mark.parametrize("name", routers.__all__)
+def test_every_policy_takes_every_priority(name, priority):
+    router = getattr(routers, name)(4, 8, priority=priority, capacity=3)
+    experts = router(torch.randn(1, 40, 4)).experts
+    assert 0 < (experts >= 0).sum() <= 8 * 3
+
+
 def test_jitter_multiplies_the_input(dtype):
     router = routers.SwitchRouter(4, 4, dtype=dtype)
     router.weight.data.copy_(torch.eye(4))
@@ -344,6 +366,7 @@ def test_replay_repeats_a_routing(policy):
         (routers.MixtralRouter, {"score": "tanh"}, "score must be one of"),
         (routers.SwitchRouter, {"capacity_factor": 0}, "capacity_factor must be positive"),
         (routers.SwitchRouter, {"eval_capacity_factor": -1}, "eval_capacity_factor must be positive"),
+        (routers.DeepSeekV2Router, {"priority": "token", "exempt_share": 0.1}, "exempt_share must be"),
         (routers.SwitchRouter, {"jitter": 2}, "jitter must be"),
         (routers.GShardRouter, {"capacity_group_size": "row"}, "capacity_group_size must be"),
         (routers.DeepSeekV3Router, {"expert_groups": 3}, "expert_groups must be a positive divisor"),

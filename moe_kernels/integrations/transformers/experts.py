@@ -62,9 +62,9 @@ def _run(
         )
     else:
         plan = plan or make_plan(experts, w_up.shape[0])
-        pre = grouped_gemm(permute(x, plan), w_up, plan.offsets, b_up, up_scale)
+        pre = grouped_gemm(permute(x, plan), w_up, plan.offsets, b_up, w_scale=up_scale)
         activated = module._apply_gate(pre) if module.has_gate else module.act_fn(pre)
-        rows = grouped_gemm(activated, w_down, plan.offsets, b_down, down_scale)
+        rows = grouped_gemm(activated, w_down, plan.offsets, b_down, w_scale=down_scale)
         if has_norm:  # unused rows get any valid id: nothing reads them
             expert_of_row = experts.flatten()[plan.slot_of_row].clamp(0, plan.num_experts - 1)
             rows = module._apply_post_expert_norm(rows, expert_of_row)
