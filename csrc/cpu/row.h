@@ -120,12 +120,18 @@ class Row {
   }
 
   // Compensated from block to block, which keeps the rounding errors of thousands of terms small.
+  // The terms are the slow part of every score, so the next tokens' logits are fetched beside them.
   template <typename F>
   MOE_INLINE Vec sum(F f) const {
+    const int64_t size = size_of(logits_.values.dtype), next_tokens = int64_t{first_ + kLanes} * experts_ * size;
+    const void* const logits = logits_.values.data;
     Vec total = {}, lost = {};
     for (int first = 0, count = experts_; first < count; first += kBlock) {
       Vec part = -lost;
-      for (int i = first; i < std::min(first + kBlock, count); ++i) part += f(i);
+      for (int i = first; i < std::min(first + kBlock, count); ++i) {
+        prefetch(logits, next_tokens + i * kLanes * size);
+        part += f(i);
+      }
       const Vec next = total + part;
       lost = next - next == 0 ? (next - total) - part : Vec{};
       total = next;
