@@ -4,7 +4,7 @@ import importlib.metadata
 import platform
 import re
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -21,18 +21,11 @@ PACKAGES = {"torch", "transformers", "triton", "liger-kernel", "megatron-core", 
 
 @dataclass(frozen=True)
 class Probe:
-    """A step that runs at one of the ceilings, and the bytes or FLOPs that it is worth."""
+    """A step whose time follows one of the ceilings."""
 
     step: Step
-    amount: float
     seconds: float  # at best
-
-    @property
-    def rate(self) -> float:
-        return self.amount / self.seconds
-
-    def standing_for(self, rate: float) -> "Probe":
-        return Probe(self.step, rate * self.seconds, self.seconds)
+    rate: float  # the ceiling when the step takes that long, in bytes or FLOPs a second
 
 
 class Machine:
@@ -55,13 +48,14 @@ class Machine:
                 self.card = Card()
             except Exception as error:
                 self.notes.append(f"no clocks or energy from NVML: {error}")
-        self.copy = copy.standing_for(max(self.copy_rates.values()))
+        self.copy = replace(copy, rate=max(self.copy_rates.values()))
 
     def ceiling(self, flops: float, moved_bytes: float, dtype: torch.dtype) -> tuple[Step, float]:
         """The probe of the ceiling that is tighter for a task, and how many runs of it the task is worth."""
+        probe, amount = self.copy, moved_bytes
         if flops and flops / self.gemm(dtype).rate > moved_bytes / self.copy.rate:
-            return self.gemm(dtype).step, flops / self.gemm(dtype).amount
-        return self.copy.step, moved_bytes / self.copy.amount
+            probe, amount = self.gemm(dtype), flops
+        return probe.step, amount / probe.rate / probe.seconds
 
     def describe(self) -> dict[str, Any]:
         installed = {d.name.replace("_", "-"): d.version for d in importlib.metadata.distributions()}
@@ -77,7 +71,8 @@ class Machine:
         }
 
     def _probe(self, step: Step, amount: float) -> Probe:
-        return Probe(step, amount, min(self.timer.in_turns({"": step}, 0.3, cold=False)[""]))
+        seconds = min(self.timer.in_turns({"": step}, 0.3, cold=False)[""])
+        return Probe(step, seconds, amount / seconds)
 
     def _gemm(self, dtype: torch.dtype) -> Probe:
         """The best rate of square products, grown until one takes 20 ms. A processor may do better in fp32."""
@@ -87,7 +82,7 @@ class Machine:
             probes.append(self._probe(partial(torch.mm, matrix, matrix.T), 2 * side**3))
             if not probes[-1].seconds < 0.02:
                 break
-        own = probes[-1].standing_for(max(probe.rate for probe in probes))
+        own = replace(probes[-1], rate=max(probe.rate for probe in probes))
         if self.timer.cuda or dtype == torch.float32:
             return own
         return max(own, self.gemm(torch.float32), key=lambda probe: probe.rate)

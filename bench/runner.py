@@ -19,7 +19,6 @@ from .workload import Workload
 
 # Of the relative error against plain PyTorch. This finds wrong results; the tests hold the kernels to a tighter rule.
 TOLERANCES = {"fp32": 2e-3, "fp16": 1e-2, "bf16": 4e-2}
-CEILING = "the ceiling"
 HOST_CALLS = 50  # in each sample of the host's overhead
 
 
@@ -90,15 +89,14 @@ def run(benchmark: Benchmark, workload: Workload, machine: Machine, method: Meth
                 entry.failure = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
         del expected
 
-        # The ceiling takes turns too, since it moves with the clocks and with a shared machine's neighbours.
-        steps[CEILING], runs = machine.ceiling(contest.flops, contest.moved_bytes, workload.dtype)
         if contest.host_only:
-            del steps[CEILING]
-            samples = timer.in_turns(steps, method.seconds, cold=False, calls=HOST_CALLS)
+            samples, floor = timer.in_turns(steps, method.seconds, cold=False, calls=HOST_CALLS), 0.0
         else:
-            samples = timer.in_turns(steps, method.seconds, cold=method.cold)
+            # The ceiling takes turns too, since it moves with the clocks and with a shared machine's neighbours.
+            probe, runs = machine.ceiling(contest.flops, contest.moved_bytes, workload.dtype)
+            samples = timer.in_turns(steps | {"ceiling": probe}, method.seconds, cold=method.cold)
+            floor = runs * statistics.median(samples["ceiling"])
         result.card = machine.card.state() if machine.card else None
-        floor = runs * statistics.median(samples.get(CEILING, [0]))
         for entry in result.entries:
             if entry.name in steps:
                 _summarise(entry, samples[entry.name], floor)

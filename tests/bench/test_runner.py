@@ -18,7 +18,7 @@ TINY = ["--model", "64,32,8,2", "--tokens", "24", "--seconds", "0", "--warm"]
 def _small_ceilings(monkeypatch):
     monkeypatch.setattr(machine, "COPY_BYTES", 1 << 20)
     monkeypatch.setattr(timing, "CACHE_FLUSH_BYTES", 1 << 10)
-    monkeypatch.setattr(machine.Machine, "_gemm", lambda self, dtype: machine.Probe(lambda: None, 1e6, 1e-6))
+    monkeypatch.setattr(machine.Machine, "_gemm", lambda self, dtype: machine.Probe(lambda: None, 1e-6, 1e12))
 
 
 def run(tmp_path, *arguments):
