@@ -98,12 +98,12 @@ def test_nothing_routed(device, dtype, tokens):
     assert not any(result.any() for result in results.values())
 
 
-def test_skipped_slots_add_nothing(device):
-    case = experts_inputs(2, 16, 8, 3, 2, torch.bfloat16, bias=True) | {"experts": torch.tensor([[0, 3], [-1, 3]])}
-    case["x"][1] = case["weights"][1] = torch.nan
+def test_skipped_slots_add_nothing(device, dtype):
+    case = experts_inputs(40, 16, 8, 3, 2, dtype, bias=True) | {"experts": torch.tensor([[0, 3], [-1, 3]] * 20)}
+    case["x"][1::2] = case["weights"][1::2] = torch.nan
     results = check(case, device)
-    assert not results["output"][1].any() and not results["x"][1].any()
-    assert results["weights"].flatten().ne(0).tolist() == [True, False, False, False]
+    assert not results["output"][1::2].any() and not results["x"][1::2].any()
+    assert results["weights"].flatten().ne(0).tolist() == [True, False, False, False] * 20
 
 
 @pytest.mark.parametrize("trained", ["x", "weights", "w_up", "w_down", "b_up", "b_down"])
