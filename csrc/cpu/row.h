@@ -8,7 +8,7 @@
 
 #include "common/choose.h"
 #include "common/threads.h"
-#include "cpu/vec.h"
+#include "cpu/transpose.h"
 
 namespace moe {
 
@@ -55,24 +55,6 @@ struct Tiling {
   int begin(int tile) const { return group(tile) * group_tokens + tile % per_group * kTokens; }
   int end(int tile) const { return std::min(begin(tile) + kTokens, (group(tile) + 1) * group_tokens); }
 };
-
-// The lanes of a pair of vectors after the upper kSize of each 2 kSize in the first swap with the second's lower.
-template <int kSize, bool kSecond>
-constexpr int swapped(int lane) {
-  return (lane & kSize ? kLanes + lane - kSize : lane) + kSecond * kSize;
-}
-
-template <int kSize = kLanes / 2>
-MOE_INLINE void transpose(Vec (&square)[kLanes]) {
-  MOE_UNROLL
-  for (int i = 0; i < kLanes; ++i) {
-    if (i & kSize) continue;
-    const Vec first = square[i], second = square[i | kSize];
-    square[i] = shuffle<swapped<kSize, false>>(first, second);
-    square[i | kSize] = shuffle<swapped<kSize, true>>(first, second);
-  }
-  if constexpr (kSize > 1) transpose<kSize / 2>(square);
-}
 
 class Row {
  public:

@@ -133,6 +133,10 @@ MOE_INLINE void prefetch(const void* from, int64_t bytes_ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead));
 }
 
+MOE_INLINE void prefetch_to_l2(const void* from, int64_t bytes_ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(from) + bytes_ahead), 0, 2);
+}
+
 // Writes to memory past the caches, where the level can. `to` is aligned to a vector, and the thread calls
 // finish_streaming() before another may read it.
 MOE_INLINE void stream(float* to, Vec value) {

@@ -16,7 +16,7 @@ from tests.ops.test_experts import check
 from tests.support import outputs_and_gradients
 
 LEVELS = ["baseline", "avx2", "avx512"]
-ROWS = [1, 2, 3, 4, 5, 6, 7, 10, 11, 16, 17, 31, 32, 33]  # every tile, and both sides of each choice of kernel
+ROWS = [1, 2, 3, 4, 5, 6, 7, 10, 11, 13, 16, 17, 31, 32, 33]  # every tile, and both sides of each choice of kernel
 
 
 @pytest.fixture
@@ -47,6 +47,8 @@ def assert_exact(function, expected, case):
         pytest.param(ROWS, 150, 277, id="tiles"),
         pytest.param([3, 16, 40], 70, 4200, id="spans of depth"),
         pytest.param([288, 0, 289, 600], 330, 67, id="blocks of rows"),
+        pytest.param([96, 97, 193], 203, 1061, id="blocks of stacked rows"),
+        pytest.param([3, 17], 5000, 130, id="blocks of stacked columns"),
         pytest.param([6, 20], 13000, 3, id="blocks of columns"),
     ],
 )
@@ -62,10 +64,11 @@ def test_products_are_exact_on_integers(dtype, sizes, outputs, inputs, transpose
 
 
 @pytest.mark.parametrize("transpose", [False, True])
-def test_nan_beside_strided_weights_reaches_nothing(dtype, transpose):
-    stack = torch.full((len(ROWS), 90, 90), torch.nan, dtype=dtype)
-    w = (stack.mT if transpose else stack)[:, 1:68, 3:40].copy_(integers(len(ROWS), 67, 37))
-    rows, offsets = integers(sum(ROWS), 37, dtype=dtype), offsets_of(ROWS)
+@pytest.mark.parametrize("inputs", [37, 137])
+def test_nan_beside_strided_weights_reaches_nothing(dtype, inputs, transpose):
+    stack = torch.full((len(ROWS), 190, 190), torch.nan, dtype=dtype)
+    w = (stack.mT if transpose else stack)[:, 1:68, 3 : 3 + inputs].copy_(integers(len(ROWS), 67, inputs))
+    rows, offsets = integers(sum(ROWS), inputs, dtype=dtype), offsets_of(ROWS)
     assert_exact(mk.grouped_gemm, reference.grouped_gemm, {"rows": rows, "w": w, "offsets": offsets})
 
 
@@ -128,8 +131,10 @@ def test_the_number_of_threads_changes_no_bits(dtype, tokens, transpose, set_thr
         assert [name for name in alone if not torch.equal(alone[name], shared[name])] == []
 
 
-def test_batch_invariance_across_chunks_and_waves(dtype):
-    case = experts_inputs(700, 1100, 70, 3, 2, dtype)
+@pytest.mark.parametrize("transpose", [False, True])
+def test_batch_invariance_across_chunks_and_waves(dtype, transpose, set_threads):
+    set_threads(1)
+    case = experts_inputs(700, 1100, 70, 3, 2, dtype, transpose=transpose)
     run = partial(mk.fused_experts, w_up=case["w_up"], w_down=case["w_down"], batch_invariant=True)
     whole = run(case["x"], case["experts"], case["weights"])
     for tokens in (slice(0, 1), slice(690, 700), slice(300, 400)):

@@ -14,13 +14,19 @@ inline constexpr int kChunkWords = 128;  // a panel of this depth stays in L1, a
 inline constexpr int kBlockRows = 288;
 inline constexpr int kBlockSums = kBlockRows * 256;  // these and a chunk of `a` stay in L2
 
+inline constexpr int kPackedWords = 96 << 10;
+
+enum class Method { kStreamed, kStacked, kPacked };
+
 struct Block {
   const Product* product;
   Range rows, columns;
+  Method method;
+  int chunk_words;  // of the packed method
 };
 
 struct alignas(64) Workspace {
-  float a[kBlockRows * kChunkWords];
+  float a[kPackedWords];
   float panel[kChunkWords * kPanelColumns];
   float sums[kBlockSums + kBlockRows * kLanes];
 };
@@ -76,12 +82,8 @@ MOE_INLINE void for_each_tile(int rows, const Body& body) {
 // Sums for kRows rows and one panel of columns, in registers.
 template <typename Words, int kRows>
 struct RegisterTile {
-  // Adds the products of one word of each row of `a` and one word of each column, which b(vector) loads.
-  template <typename LoadB>
-  MOE_INLINE void add(const float* a, int a_stride, const LoadB& load_b) {
-    Vec b[kTileVectors];
-    MOE_UNROLL
-    for (int v = 0; v < kTileVectors; ++v) b[v] = load_b(v);
+  // Adds the products of one word of each row of `a` and one word of each column.
+  MOE_INLINE void add(const float* a, int a_stride, const Vec (&b)[kTileVectors]) {
     MOE_UNROLL
     for (int row = 0; row < kRows; ++row) {
       const Vec word = Vec(BitsVec{} + load_bytes<uint32_t>(a + row * a_stride));

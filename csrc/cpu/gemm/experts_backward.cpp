@@ -4,6 +4,7 @@
 //   grad_down = g^T @ hidden, grad_up = by_pre^T @ x, and grad_x sums by_pre @ up
 // All threads share each step, and a step that no wanted gradient needs is left out.
 #include <optional>
+#include <tuple>
 
 #include "cpu/gemm/gates.h"
 #include "cpu/gemm/sum_rows.h"
@@ -17,15 +18,11 @@ class Backward {
  public:
   Backward(const ExpertsBackwardParams& params, int64_t capacity, Scratch& scratch)
       : params_(params), d_(params.down.outputs), n_(params.down.inputs), pre_width_(params.up.outputs) {
-    const auto rows_if = [&](bool needed, int64_t width) {
-      return needed ? scratch.array<T>(capacity * width) : nullptr;
-    };
-    grad_rows_ = rows_if(true, d_);
-    by_pre_ = rows_if(params.grad_x || params.grad_up || params.grad_up_bias, pre_width_);
-    by_hidden_ = rows_if(by_pre_ || params.grad_weights.data, n_);
-    hidden_ = rows_if(params.grad_down, n_);
-    x_rows_ = rows_if(params.grad_up, d_);
-    by_x_ = rows_if(params.grad_x, d_);
+    const bool needs_by_pre = params.grad_x || params.grad_up || params.grad_up_bias;
+    std::tie(grad_rows_, by_pre_, by_hidden_, hidden_, x_rows_, by_x_) = std::tuple_cat(
+        wave_buffers<T>(scratch, capacity,
+                        {d_, needs_by_pre ? pre_width_ : 0, needs_by_pre || params.grad_weights.data ? n_ : 0,
+                         params.grad_down ? n_ : 0, params.grad_up ? d_ : 0, params.grad_x ? d_ : 0}));
     if (params.grad_x) grad_x_.emplace(params.grad_x, params.map.num_tokens, d_, scratch);
   }
 
@@ -35,16 +32,18 @@ class Backward {
       origins_.find(params_, wave);
       gather(origins_, params_.grad_y, d_, grad_rows_);
       if (by_hidden_) {
-        add_products(wave, grad_rows_, params_.down.transpose(), nullptr, by_hidden_, products_);
+        for (const Share& share : wave.shares) {
+          products_.push_back(times_weights(share, grad_rows_, params_.down.transpose(), nullptr, by_hidden_));
+        }
         multiply_products();
       }
       if (by_hidden_ || hidden_) differentiate(wave);
 
-      if (by_x_) add_products(wave, by_pre_, params_.up.transpose(), nullptr, by_x_, products_);
-      if (hidden_) add_weight_gradients(wave, params_.down, grad_rows_, hidden_, params_.grad_down);
-      if (x_rows_) {
-        gather(origins_, params_.x, d_, x_rows_);
-        add_weight_gradients(wave, params_.up, by_pre_, x_rows_, params_.grad_up);
+      if (x_rows_) gather(origins_, params_.x, d_, x_rows_);
+      for (const Share& share : wave.shares) {
+        if (by_x_) products_.push_back(times_weights(share, by_pre_, params_.up.transpose(), nullptr, by_x_));
+        if (hidden_) add_weight_gradient(share, params_.down, grad_rows_, hidden_, params_.grad_down);
+        if (x_rows_) add_weight_gradient(share, params_.up, by_pre_, x_rows_, params_.grad_up);
       }
       multiply_products();
 
@@ -108,14 +107,13 @@ class Backward {
     return sum_lanes(by_weight);
   }
 
-  void add_weight_gradients(const Wave& wave, const Weights& weights, const T* by_output, const T* input, void* stack) {
+  void add_weight_gradient(const Share& share, const Weights& weights, const T* by_output, const T* input,
+                           void* stack) {
     int left_width = weights.outputs, right_width = weights.inputs;
     const T *left = by_output, *right = input;
     if (weights.transposed) std::swap(left, right), std::swap(left_width, right_width);
-    for (const Share& share : wave.shares) {
-      products_.push_back(outer(left + share.first * left_width, left_width, right + share.first * right_width,
-                                right_width, share.count, stack, share.expert));
-    }
+    products_.push_back(outer(left + share.first * left_width, left_width, right + share.first * right_width,
+                              right_width, share.count, stack, share.expert));
   }
 
   static void sum_bias_gradients(const Wave& wave, const T* rows, int64_t width, const float* weights, void* stack) {

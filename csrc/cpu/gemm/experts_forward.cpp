@@ -22,10 +22,9 @@ template <typename T>
 void forward(const ExpertsForwardParams& params, Scratch& scratch) {
   const int64_t d = params.down.outputs, n = params.down.inputs, pre_width = params.up.outputs;
   const std::vector<Wave> waves = cut_waves(params.groups, Cuts::kAnywhere);
-  const int64_t capacity = most_rows(waves);
-  T* const rows = scratch.array<T>(capacity * d);  // the inputs, then the outputs
-  T* const hidden = scratch.array<T>(capacity * n);
-  T* const spare_pre = params.pre ? nullptr : scratch.array<T>(capacity * pre_width);
+  // `rows` holds the inputs, and then the outputs.
+  const auto buffers = wave_buffers<T>(scratch, most_rows(waves), {d, n, params.pre ? 0 : pre_width});
+  T *const rows = buffers[0], *const hidden = buffers[1], *const spare_pre = buffers[2];
   TokenSums<T> y(params.y, params.map.num_tokens, d, scratch);
   Origins origins;
   std::vector<Product> products;
@@ -33,7 +32,7 @@ void forward(const ExpertsForwardParams& params, Scratch& scratch) {
   for (const Wave& wave : waves) {
     const auto project = [&](const T* in, const Weights& weights, const void* biases, T* out) {
       products.clear();
-      add_products(wave, in, weights, biases, out, products);
+      for (const Share& share : wave.shares) products.push_back(times_weights(share, in, weights, biases, out));
       multiply(params.dtype, products, params.options.batch_invariant);
     };
     T* const pre = params.pre ? static_cast<T*>(params.pre) + wave.first_row * pre_width : spare_pre;

@@ -1,41 +1,39 @@
-// Cuts products into blocks, which threads take from one queue. A block is summed in fp32 by the streamed or the packed
-// kernel and then rounded into the output. Depth is never divided between threads, so their number changes no bits.
+// Chooses each product's method. A block is summed in fp32 by it, and then rounded into the output. Depth is never
+// divided between threads, so their number changes no bits.
 // Where torch's BLAS has the faster unit, the large products go to it instead, one after another.
 #include "cpu/gemm/multiply.h"
 
-#include <atomic>
 #include <memory>
 #include <vector>
 
 #include "common/blas.h"
-#include "common/threads.h"
 #include "cpu/gemm/packed.h"
+#include "cpu/gemm/queues.h"
+#include "cpu/gemm/stacked.h"
 #include "cpu/gemm/streamed.h"
 
 namespace moe::inline MOE_CPU {
 namespace {
 
-constexpr double kLeastCostOfThread = 1 << 20;  // some tens of microseconds
-constexpr int kBlocksOfThread = 6;
 constexpr int kLeastBlasSide = 32;
 
-// In multiply-adds. Reading `b` and writing `out` cost as much as a few more rows and a little more depth.
-double cost_of(int rows, int columns, int depth) { return (rows + 12.0) * columns * (depth + 12.0); }
-
-// Appends the blocks of a product, cut to about `cost` where they would be larger.
-void cut(const Product& product, double cost, std::vector<Block>& blocks) {
-  if (product.rows == 0 || product.columns == 0) return;
-  const int rows = ceil_div(product.rows, ceil_div(product.rows, kBlockRows));
-  const int all_panels = ceil_div(product.columns, kPanelColumns);
-  const int most_panels = std::clamp<double>(cost / cost_of(rows, kPanelColumns, product.depth), 64 / kPanelColumns,
-                                             kBlockSums / (rows * kPanelColumns));
-  const int columns = ceil_div(all_panels, ceil_div(all_panels, most_panels)) * kPanelColumns;
-  for (int row = 0; row < product.rows; row += rows) {
-    for (int column = 0; column < product.columns; column += columns) {
-      blocks.push_back(
-          {&product, Range{0, product.rows}.part(row, rows), Range{0, product.columns}.part(column, columns)});
-    }
+// The thresholds are where two choices were measured to be level.
+template <typename Words, typename T>
+Recipe recipe_for(const Product& product, bool batch_invariant) {
+  const Matrix& b = product.b;
+  const int rows = product.rows;
+  if (b.transposed) {
+    // Shorter chunks leave room for more columns, and so read memory in longer runs.
+    const bool any_rows = batch_invariant || product.a.transposed;
+    const int words = any_rows || rows > 96 ? kChunkWords : rows > kTileRows ? 64 : 1024 / kPanelColumns;
+    return {Method::kPacked, kBlockRows, product.depth > words * Words::kDepth ? kMostSpanWords / words : kWhole,
+            words};
   }
+  const bool stacks = kCanStack<Words, T> && !b.scales && product.depth >= 128;
+  const int streamed_rows = stacks ? 2 : b.scales ? 6 : kLanes == 16 ? 10 : kMostStreamedRows;
+  if (rows <= streamed_rows && !batch_invariant) return {Method::kStreamed};
+  if (stacks) return {Method::kStacked, kMostStackedRows<Words>};
+  return {Method::kPacked};
 }
 
 // Kept from call to call: fresh pages would cost more than a small product does.
@@ -44,47 +42,40 @@ Workspace& workspace() {
   return *space;
 }
 
-template <typename T, typename Words>
-void compute(const Block& block, bool batch_invariant) {
+template <typename Words, typename T>
+void compute(const Block& block) {
   const Product& product = *block.product;
+  const Operand<Words, T> a(product.a, product.depth);
   Workspace& space = workspace();
   const auto sum = [&](const auto& b) {
-    const Operand<Words, T> a(product.a, product.depth);
-    if (is_worth_streaming(product) && !batch_invariant) return multiply_streamed(block, a, b, space);
-    multiply_packed(block, a, b, space);
+    block.method == Method::kStreamed ? multiply_streamed(block, a, b, space) : multiply_packed(block, a, b, space);
   };
   if (product.depth == 0) {
     std::fill_n(space.sums, block.rows.size() * sums_stride(block), 0.0f);
     write_out<T>(block, block.columns, space);
   } else if (product.b.scales) {
     sum(Operand<Words, Float8>(product.b, product.depth));
-  } else {
+  } else if (block.method != Method::kStacked) {
     sum(Operand<Words, T>(product.b, product.depth));
+  } else if constexpr (kCanStack<Words, T>) {
+    multiply_stacked(block, a, Operand<Words, T>(product.b, product.depth), space);
   }
 }
 
-auto* kernel_for(DType dtype) {
-#ifdef __AVX512BF16__
-  if (dtype == DType::kBFloat16 && __builtin_cpu_supports("avx512bf16")) return &compute<BFloat16, PairWords>;
-#endif
-  return with_type(dtype, []<typename T> { return &compute<T, FloatWords>; });
+template <typename Words, typename T>
+void multiply_as(std::span<const Product> products, bool batch_invariant) {
+  Queues(products, [&](const Product& product) {
+    return recipe_for<Words, T>(product, batch_invariant);
+  }).run(compute<Words, T>);
 }
 
 void multiply_here(DType dtype, std::span<const Product> products, bool batch_invariant) {
-  double cost = 0;
-  for (const Product& product : products) cost += cost_of(product.rows, product.columns, product.depth);
-  const int threads = std::clamp<double>(cost / kLeastCostOfThread, 1, thread_count());
-
-  std::vector<Block> blocks;
-  for (const Product& product : products)
-    cut(product, threads == 1 ? cost : cost / (threads * kBlocksOfThread), blocks);
-
-  const auto kernel = kernel_for(dtype);
-  std::atomic<size_t> next = 0;
-  parallel_for(threads, 1, [&](int64_t, int64_t) {
-    for (size_t i; (i = next.fetch_add(1, std::memory_order_relaxed)) < blocks.size();)
-      kernel(blocks[i], batch_invariant);
-  });
+#ifdef __AVX512BF16__
+  if (dtype == DType::kBFloat16 && __builtin_cpu_supports("avx512bf16")) {
+    return multiply_as<PairWords, BFloat16>(products, batch_invariant);
+  }
+#endif
+  with_type(dtype, [&]<typename T> { multiply_as<FloatWords, T>(products, batch_invariant); });
 }
 
 }  // namespace

@@ -3,41 +3,9 @@
 #pragma once
 
 #include "cpu/gemm/operand.h"
+#include "cpu/transpose.h"
 
 namespace moe::inline MOE_CPU {
-
-// Runs of kRun lanes, from a and b in turn: each one's even runs, or (kOdd) its odd ones.
-template <int kRun, int kOdd>
-constexpr int alternate_runs(int lane) {
-  return (lane & kRun ? kLanes : 0) + (lane & ~kRun) + kOdd * kRun;
-}
-
-// Single lanes from a and b in turn, out of the low or (kHigh) the high half of each four.
-template <int kHigh>
-constexpr int zip_fours(int lane) {
-  return (lane & 1) * kLanes + (lane & ~3) + (lane >> 1 & 1) + 2 * kHigh;
-}
-
-template <int kRun, auto kFirst = alternate_runs<kRun, 0>, auto kSecond = alternate_runs<kRun, 1>>
-MOE_INLINE void exchange(Vec (&square)[kLanes]) {
-  MOE_UNROLL
-  for (int i = 0; i < kLanes; ++i) {
-    if (i & kRun) continue;
-    const Vec a = square[i], b = square[i + kRun];
-    square[i] = shuffle<kFirst>(a, b);
-    square[i + kRun] = shuffle<kSecond>(a, b);
-  }
-}
-
-// Zipping, which is one instruction at every level, stands in for alternating single lanes; the swap makes up for it.
-MOE_INLINE void transpose(Vec (&square)[kLanes]) {
-  exchange<1, zip_fours<0>, zip_fours<1>>(square);
-  exchange<2>(square);
-  MOE_UNROLL
-  for (int i = 0; i < kLanes; i += 4) std::swap(square[i + 1], square[i + 2]);
-  if constexpr (kLanes > 4) exchange<4 % kLanes>(square);
-  if constexpr (kLanes > 8) exchange<8 % kLanes>(square);
-}
 
 enum class Order {
   kByLine,   // to[line * stride + word]
@@ -74,6 +42,19 @@ MOE_INLINE void pack_square(const Source& source, int line, int depth, int lines
   }
 }
 
+// Two whole squares of bf16 into floats by depth. Turning them as pairs halves the shuffles.
+MOE_INLINE void pack_widening(const BFloat16* from, int64_t step, float* to, int stride) {
+  Vec pairs[kLanes];
+  MOE_UNROLL
+  for (int i = 0; i < kLanes; ++i) pairs[i] = load_bytes<Vec>(from + i * step);
+  transpose(pairs);
+  MOE_UNROLL
+  for (int i = 0; i < kLanes; ++i, to += 2 * stride) {
+    store(to, Vec(BitsVec(pairs[i]) << 16));
+    store(to + stride, Vec(BitsVec(pairs[i]) & 0xffff0000));
+  }
+}
+
 template <Order kOrder, bool kTransposed, typename Source>
 [[gnu::noinline]] void pack_edge(const Source& source, int line, int depth, int lines, int depths, float* to,
                                  int stride) {
@@ -97,18 +78,43 @@ void pack_squares(const Source source, Range lines, Range depths, float* to, int
     }
   } else {
     for (int line = lines.begin; line < lines.end; line += kLanes) {
-      for (int depth = depths.begin; depth < depths.end; depth += Source::kReadDepth) move(line, depth);
+      int depth = depths.begin;
+      if constexpr (std::is_same_v<Source, Operand<FloatWords, BFloat16>>) {
+        for (; lines.end - line >= kLanes && depths.end - depth >= 2 * kLanes; depth += 2 * kLanes) {
+          pack_widening(source.at(line, depth), source.stride,
+                        to + (depth - depths.begin) * stride + (line - lines.begin), stride);
+        }
+      }
+      for (; depth < depths.end; depth += Source::kReadDepth) move(line, depth);
     }
   }
 }
 
-// Writes whole squares, with zeros past the block. A scaled operand's block starts on a square.
+template <typename Source>
+void copy_lines(const Source source, Range lines, Range depths, float* to, int stride) {
+  for (int line = lines.begin; line < lines.end; ++line, to += stride) {
+    const auto* from = source.at(line, depths.begin);
+    float* words = to;
+    int left = depths.size();
+    for (; left >= Source::kVectorDepth; left -= Source::kVectorDepth, from += Source::kVectorDepth, words += kLanes) {
+      store(words, Source::Words::along(from, kWhole));
+    }
+    if (left > 0) store(words, Source::Words::along(from, left));
+  }
+}
+
+// Writes whole vectors, and at most whole squares, with zeros past the block. A scaled operand's block starts on a
+// square.
 template <Order kOrder, typename Source>
 void pack(const Source& source, Range lines, Range depths, float* to, int stride) {
   if constexpr (!Source::kScaled) {
     if (source.transposed) return pack_squares<kOrder, true>(source, lines, depths, to, stride);
   }
-  pack_squares<kOrder, false>(source, lines, depths, to, stride);
+  if constexpr (kOrder == Order::kByLine) {
+    copy_lines(source, lines, depths, to, stride);
+  } else {
+    pack_squares<kOrder, false>(source, lines, depths, to, stride);
+  }
 }
 
 }  // namespace moe::inline MOE_CPU

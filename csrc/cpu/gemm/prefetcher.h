@@ -8,6 +8,8 @@ namespace moe::inline MOE_CPU {
 
 class Prefetcher {
  public:
+  Prefetcher() = default;
+
   // Spreads the requests over `steps` calls of step().
   template <typename Source>
   Prefetcher(const Source& source, Range lines, Range depths, int steps) {

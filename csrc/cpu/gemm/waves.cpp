@@ -1,20 +1,18 @@
 #include "cpu/gemm/waves.h"
 
-#include "cpu/gemm/block.h"
-
 namespace moe::inline MOE_CPU {
 
 std::vector<Wave> cut_waves(const Groups& groups, Cuts cuts) {
-  const int limit = kBlockRows * thread_count();
+  constexpr int kWaveRows = 1024;  // for each thread
+  const int limit = kWaveRows * thread_count();
   std::vector<Wave> waves;
   for (int expert = 0; expert < groups.num_experts; ++expert) {
-    const Range rows{groups.offsets[expert], groups.offsets[expert + 1]};
-    if (rows.size() == 0) continue;
-    // Each part reads the weights again, so only an expert far over the limit is cut.
-    const int parts = cuts == Cuts::kAnywhere ? ceil_div(rows.size(), 4 * limit) : 1;
-    const int length = ceil_div(rows.size(), parts);
-    for (int first = rows.begin; first < rows.end; first += length) {
-      const int count = rows.part(first, length).size();
+    const int64_t start = groups.offsets[expert], rows = groups.offsets[expert + 1] - start;
+    // Even parts are all so tall that they take the method of the whole, and so get its bits.
+    const int parts = cuts == Cuts::kAnywhere ? ceil_div(rows, limit) : rows > 0;
+    for (int part = 0; part < parts; ++part) {
+      const int64_t first = start + rows * part / parts;
+      const int count = start + rows * (part + 1) / parts - first;
       if (waves.empty() || waves.back().num_rows + count > limit) waves.push_back({first, 0, {}});
       Wave& wave = waves.back();
       wave.shares.push_back({expert, wave.num_rows, count});

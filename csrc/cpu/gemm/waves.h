@@ -1,8 +1,10 @@
-// The fused kernels take the rows in waves: runs of a few hundred rows a thread, which go through every step before the
-// next run starts. What lies between the steps is then small, stays in cache, and is never paged in afresh.
-// This cuts the waves, and moves their rows from and to token order.
+// The fused kernels take the rows in waves: runs of about a thousand rows a thread, which go through every step before
+// the next run starts. What lies between the steps is then small, and is paged in once at most. This
+// cuts the waves, and moves their rows from and to token order.
 #pragma once
 
+#include <array>
+#include <numeric>
 #include <vector>
 
 #include "common/experts.h"
@@ -34,6 +36,16 @@ inline int64_t most_rows(const std::vector<Wave>& waves) {
   return rows;
 }
 
+// Room for `rows` rows of each width, or null for a width of 0. It is one allocation, which the C library keeps from
+// call to call where it would give several back to the system.
+template <typename T, size_t kCount>
+std::array<T*, kCount> wave_buffers(Scratch& scratch, int64_t rows, const int64_t (&widths)[kCount]) {
+  T* next = scratch.array<T>(rows * std::reduce(widths, widths + kCount));
+  std::array<T*, kCount> buffers;
+  for (size_t i = 0; i < kCount; next += rows * widths[i++]) buffers[i] = widths[i] ? next : nullptr;
+  return buffers;
+}
+
 // Where the rows of a wave come from. A row on which the plan's two maps disagree has slot and token -1, and weight 0.
 struct Origins {
   void find(const ExpertsInputs& inputs, const Wave& wave);
@@ -42,14 +54,11 @@ struct Origins {
   std::vector<float> weights;
 };
 
-// out = rows @ weights[expert]^T + biases[expert], for each share.
+// out = rows @ weights[expert]^T + biases[expert], for a share of a wave's rows.
 template <typename T>
-void add_products(const Wave& wave, const T* rows, const Weights& weights, const void* biases, T* out,
-                  std::vector<Product>& products) {
-  for (const Share& share : wave.shares) {
-    products.push_back(times_weights(rows + share.first * weights.inputs, share.count, weights, share.expert, biases,
-                                     out + share.first * weights.outputs));
-  }
+Product times_weights(const Share& share, const T* rows, const Weights& weights, const void* biases, T* out) {
+  return times_weights(rows + share.first * weights.inputs, share.count, weights, share.expert, biases,
+                       out + share.first * weights.outputs);
 }
 
 // rows[r] = tokens[the token of r]

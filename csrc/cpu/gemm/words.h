@@ -27,6 +27,11 @@ struct FloatWords {
   }
 
   template <typename T>
+  static MOE_INLINE void across_two(const T* from, int64_t, Vec& first, Vec& second) {
+    first = load(from), second = load(from + kLanes);
+  }
+
+  template <typename T>
   static MOE_INLINE void store_two(T* to, Vec first, Vec second) {
     store(to, first);
     store(to + kLanes, second);
@@ -49,14 +54,24 @@ struct PairWords {
       return _mm512_castsi256_si512(count >= kLanes ? load_bytes<__m256i>(at)
                                                     : _mm256_maskz_loadu_epi16((1u << count) - 1, at));
     };
-    const BitsVec lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return Vec(_mm512_permutex2var_epi16(shorts(from), __m512i(lanes | (lanes + 32) << 16),
-                                         depths > 1 ? shorts(from + stride) : __m512i{}));
+    return zip(shorts(from), depths > 1 ? shorts(from + stride) : __m512i{}, 0);
+  }
+
+  static MOE_INLINE void across_two(const BFloat16* from, int64_t stride, Vec& first, Vec& second) {
+    const __m512i even = load_bytes<__m512i>(from), odd = load_bytes<__m512i>(from + stride);
+    first = zip(even, odd, 0), second = zip(even, odd, kLanes);
   }
 
   static MOE_INLINE void store_two(float* to, Vec first, Vec second) { FloatWords::store_two(to, first, second); }
   static MOE_INLINE void store_two(BFloat16* to, Vec first, Vec second) {
     _mm512_storeu_si512(to, __m512i(_mm512_cvtne2ps_pbh(second, first)));
+  }
+
+ private:
+  // Pairs up kLanes elements of each, from `start` on.
+  static MOE_INLINE Vec zip(__m512i even, __m512i odd, int start) {
+    const BitsVec lanes = BitsVec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} + start;
+    return Vec(_mm512_permutex2var_epi16(even, __m512i(lanes | (lanes + 32) << 16), odd));
   }
 };
 #endif
