@@ -101,11 +101,11 @@ template <typename Row, typename V>
 MOE_INLINE void gate_row(const GateParams& params, Row& row, RunningSums<V>& sums) {
   const auto& team = row.team;
   row.load_tokens(params.logits.values, row.z, -kInfinity);
-  const Scored<V> scored = score_row(params.logits, row, true);
+  const Scored<V> scored = start_scores(params.logits, row, true);
 
   // A masked token may hold NaN, so its terms are replaced, not multiplied by 0.
-  row.publish(row.values, [&, real = row.real, to_share = scored.to_share](int i) {
-    const V score = row.s[i];
+  row.publish(row.values, [&, real = row.real, to_score = scored.to_score, to_share = scored.to_share](int i) {
+    const V score = row.s[i] *= to_score;
     row.sums[i] += real ? score * to_share : V{};
     return score;
   });

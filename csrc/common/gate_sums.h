@@ -26,19 +26,28 @@ struct SumColumns {
   MOE_INLINE int num_floats() const { return experts + 2; }
 };
 
+template <typename T>
+struct Table {
+  T* values;
+  int column_stride, tile_stride;
+
+  MOE_INLINE T& at(int column, int tile) const {
+    return values[int64_t{column} * column_stride + int64_t{tile} * tile_stride];
+  }
+};
+
 struct TileSums {
   int tiles_per_group, tiles;
-  int32_t* ints;  // [num_ints, tiles]
-  float* floats;  // [num_floats, tiles]
-
-  MOE_INLINE int64_t at(int column, int tile) const { return int64_t{column} * tiles + tile; }
+  Table<int32_t> ints;
+  Table<float> floats;
 
   // This lane's part of a column's sum over `groups` groups from `group` on.
   template <typename Sum, typename Team, typename T>
-  MOE_INLINE Sum part(const Team& team, const T* table, int column, int group, int groups = 1) const {
-    const T* const first = table + at(column, group * tiles_per_group);
+  MOE_INLINE Sum part(const Team& team, const Table<T>& table, int column, int group, int groups = 1) const {
     Sum sum = 0;
-    for (int tile = team.lane; tile < groups * tiles_per_group; tile += team.size) sum += first[tile];
+    for (int tile = team.lane; tile < groups * tiles_per_group; tile += team.size) {
+      sum += table.at(column, group * tiles_per_group + tile);
+    }
     return sum;
   }
 };

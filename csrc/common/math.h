@@ -5,7 +5,7 @@
 
 namespace moe {
 
-// Gives splat, exp, reciprocal and erf for V. cuda/scalar.cuh and cpu/vec.h specialise it.
+// Gives splat, exp, reciprocal and erf for V. cuda/scalar.cuh and cpu/math.h specialise it.
 template <typename V>
 struct Math;
 

@@ -58,6 +58,7 @@ struct Scored {
   static constexpr float kVarianceFloor = 1e-12f;
 
   V mean = {}, variance = {}, gain = Math<V>::splat(1);  // of the standardisation
+  V to_score = Math<V>::splat(1);                        // what start_scores() leaves out
   V to_share = Math<V>::splat(1);                        // makes the scores sum to 1
   V top = {}, exponentials = {};  // of the raw logits: the largest, and the sum of exp(logit - top)
 
@@ -65,9 +66,9 @@ struct Scored {
   MOE_INLINE V log_sum_exp() const { return top + RowMath<V>::log(exponentials); }
 };
 
-// Fills row.s from row.z.
+// Fills row.s from row.z, but for the factor `to_score`.
 template <typename Row, typename V = typename Row::Value>
-MOE_INLINE Scored<V> score_row(const Logits& logits, Row& row, bool needs_log_sum_exp) {
+MOE_INLINE Scored<V> start_scores(const Logits& logits, Row& row, bool needs_log_sum_exp) {
   Scored<V> scored;
   if (logits.logit_std != 0) {
     const int count = logits.num_experts;
@@ -85,8 +86,7 @@ MOE_INLINE Scored<V> score_row(const Logits& logits, Row& row, bool needs_log_su
   if (softmax) {
     scored.exponentials =
         row.sum([&row, scored](int i) { return row.s[i] = Math<V>::exp((row.z[i] - scored.top) * scored.gain); });
-    const V factor = 1.0f / scored.exponentials;
-    row.each([&](int i) { row.s[i] *= factor; });
+    scored.to_score = 1.0f / scored.exponentials;
   } else {
     if (logits.score == Score::kSigmoid) {
       row.each([&](int i) { row.s[i] = sigmoid(scored.standardized(row.z[i])); });
@@ -99,6 +99,13 @@ MOE_INLINE Scored<V> score_row(const Logits& logits, Row& row, bool needs_log_su
   if (needs_log_sum_exp && (!softmax || logits.logit_std != 0)) {
     scored.exponentials = row.sum([&](int i) { return Math<V>::exp(row.z[i] - scored.top); });
   }
+  return scored;
+}
+
+template <typename Row, typename V = typename Row::Value>
+MOE_INLINE Scored<V> score_row(const Logits& logits, Row& row, bool needs_log_sum_exp) {
+  const Scored<V> scored = start_scores(logits, row, needs_log_sum_exp);
+  if (logits.score == Score::kSoftmax) row.each([&, factor = scored.to_score](int i) { row.s[i] *= factor; });
   return scored;
 }
 

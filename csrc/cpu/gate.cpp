@@ -5,15 +5,28 @@
 
 namespace moe {
 
-void run(const GateParams& params, Cpu) {
-  const SumColumns columns(params);
-  const Tiling tiling(params.num_groups, params.group_tokens);
-  std::vector<int32_t> ints(int64_t{columns.num_ints()} * tiling.count);
-  std::vector<float> floats(int64_t{columns.num_floats()} * tiling.count);
-  const TileSums sums = {tiling.per_group, tiling.count, ints.data(), floats.data()};
+namespace {
 
+// Calls f(setting, the value that it has unless a policy needs more than the top k of a softmax).
+template <typename Params, typename F>
+MOE_INLINE void for_each_rare_setting(Params& params, F f) {
+  f(params.logits.mask, nullptr), f(params.logits.score, Score::kSoftmax), f(params.logits.logit_std, 0);
+  f(params.bias, nullptr), f(params.shift, nullptr), f(params.replay.data, nullptr);
+  f(params.expert_groups, 0), f(params.groups_kept, 0), f(params.top_p, 0), f(params.keep_threshold, 0);
+  f(params.loss_counts, LossCounts::kTopK), f(params.entropy_coef, 0);
+  f(params.raw_weights, false), f(params.rounds, 0), f(params.priority_keys, nullptr);
+}
+
+// With kPlain, the compiler knows the rare settings, and leaves their code out. So it does for a kChoices that is not
+// 0.
+template <bool kPlain, int kChoices>
+void gate_tiles(const GateParams& params, const Tiling& tiling, const TileSums& sums) {
   for_each_tile(params.logits, tiling, [&](Row& row, int tile) {
-    const GateParams own = params;  // a local copy, which the stores below cannot alias
+    GateParams own = params;  // a local copy, which the stores below cannot alias
+    if (kPlain) for_each_rare_setting(own, [](auto& setting, auto value) { setting = value; });
+    if (kChoices) own.k = kChoices;
+    const SumColumns columns(own);
+    row.values = row.s;  // only the scores are published, and one thread sees them all
     std::vector<int32_t> counters(columns.num_ints());
     RunningSums<Vec> running = {counters.data()};
     row.each([&](int i) { row.sums[i] = Vec{}; });
@@ -21,11 +34,30 @@ void run(const GateParams& params, Cpu) {
 
     counters[columns.tokens()] = running.tokens;
     counters[columns.picks()] = running.picks;
-    for (int column = 0; column < columns.num_ints(); ++column) ints[sums.at(column, tile)] = counters[column];
-    row.each([&](int i) { floats[sums.at(columns.shares(i), tile)] = sum_lanes(row.sums[i]); });
-    floats[sums.at(columns.z_loss(), tile)] = sum_lanes(running.z_loss);
-    floats[sums.at(columns.entropy(), tile)] = sum_lanes(running.entropy);
+    for (int column = 0; column < columns.num_ints(); ++column) sums.ints.at(column, tile) = counters[column];
+    row.each([&](int i) { sums.floats.at(columns.shares(i), tile) = sum_lanes(row.sums[i]); });
+    sums.floats.at(columns.z_loss(), tile) = sum_lanes(running.z_loss);
+    sums.floats.at(columns.entropy(), tile) = sum_lanes(running.entropy);
   });
+}
+
+}  // namespace
+
+void run(const GateParams& params, Cpu) {
+  const SumColumns columns(params);
+  const Tiling tiling(params.num_groups, params.group_tokens);
+  std::vector<int32_t> ints(int64_t{columns.num_ints()} * tiling.count);
+  std::vector<float> floats(int64_t{columns.num_floats()} * tiling.count);
+  // A tile's sums lie together, so that threads do not write to the same cache lines.
+  const TileSums sums = {
+      tiling.per_group, tiling.count, {ints.data(), 1, columns.num_ints()}, {floats.data(), 1, columns.num_floats()}};
+
+  bool plain = true;
+  for_each_rare_setting(params, [&](auto setting, auto value) { plain &= setting == value; });
+  (!plain          ? gate_tiles<false, 0>
+   : params.k == 1 ? gate_tiles<true, 1>
+   : params.k == 2 ? gate_tiles<true, 2>
+                   : gate_tiles<true, 0>)(params, tiling, sums);
 
   double balance = 0;
   for (int expert = 0; expert < columns.experts; ++expert) {

@@ -16,15 +16,16 @@ void run(const PlanParams& params, Cpu) {
   const int tiles_per_group = std::clamp(group_slots / kGrain, 1, thread_count());
   const int64_t tiles = int64_t{groups} * tiles_per_group, tile_slots = ceil_div(group_slots, tiles_per_group);
 
-  // For each tile and pool: the count, and then the next free row.
-  std::vector<int32_t> table(tiles * pools);
+  // For each tile and pool: the count, and then the next free row. Threads' tiles are a cache line apart.
+  const int64_t stride = pools + (tiles_per_group > 1 ? kCacheLine / sizeof(int32_t) : 0);
+  std::vector<int32_t> table(tiles * stride);
   const auto for_each_slot = [&](auto body) {
     parallel_for(tiles, 1 + kGrain / (tile_slots + 1), [&](int64_t begin, int64_t end) {
       const Slots own = slots;  // a local copy, which the stores below cannot alias
       for (int64_t tile = begin; tile < end; ++tile) {
         const int group = tile / tiles_per_group, first = group * group_slots + tile % tiles_per_group * tile_slots;
         const int last = std::min<int64_t>(first + tile_slots, (group + 1) * group_slots);
-        int32_t* const entries = table.data() + tile * pools;
+        int32_t* const entries = table.data() + tile * stride;
         for (int slot = first; slot < last; ++slot) body(group, slot, own.pool(slot), entries);
       }
     });
@@ -41,7 +42,7 @@ void run(const PlanParams& params, Cpu) {
     params.offsets[pool] = rows;
     for (int64_t group = 0, tile = 0; group < groups; ++group) {
       group_offsets[pool * groups + group] = rows;
-      for (; tile < (group + 1) * tiles_per_group; ++tile) rows += std::exchange(table[tile * pools + pool], rows);
+      for (; tile < (group + 1) * tiles_per_group; ++tile) rows += std::exchange(table[tile * stride + pool], rows);
     }
   }
   params.offsets[pools] = group_offsets[int64_t{pools} * groups] = rows;

@@ -8,6 +8,7 @@
 
 #include "common/choose.h"
 #include "common/threads.h"
+#include "cpu/math.h"
 #include "cpu/transpose.h"
 
 namespace moe {
@@ -197,7 +198,8 @@ class Row {
       } else if (blocks <= kLanes) {
         for (int block = 0; block < blocks; ++block) play<true>(block, winner);
       } else {
-        for (int lane = 0; lane < kLanes; ++lane) play<true>(unsigned(ids[j - 1][lane]) / kBlock, winner);
+        for (int lane = 0; lane < kLanes; ++lane) keys[ids[j - 1][lane]][lane] = kClosed;
+        for (int lane = 0; lane < kLanes; ++lane) play<false>(unsigned(ids[j - 1][lane]) / kBlock, winner);
       }
       IntVec best = block_keys_[0];
       winner = block_ids_[0];

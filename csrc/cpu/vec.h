@@ -28,7 +28,6 @@
 #endif
 
 #include "common/base.h"
-#include "common/math.h"
 
 #define MOE_INLINE_LAMBDA __attribute__((always_inline))
 
@@ -226,39 +225,4 @@ MOE_INLINE void write(AnyFloats floats, int64_t index, float value) {
 }
 
 }  // namespace MOE_CPU
-
-template <>
-struct Math<Vec> {
-  static MOE_INLINE Vec splat(float value) { return moe::splat(value); }
-  static MOE_INLINE Vec reciprocal(Vec x) { return 1.0f / x; }
-
-  // e^x = 2^n e^r with |r| <= ln(2) / 2, and e^r by its Taylor series. Zero below 2^-126, infinite from 2^127.5.
-  static MOE_INLINE Vec exp(Vec x) {
-    const Vec bounded = x > 89.0f ? splat(89.0f) : x;
-    const Vec shifted = bounded * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
-    const Vec r = bounded - n * 0.693359375f + n * 2.12194440e-4f;
-    const Vec series = polynomial(r, 1.0f / 5040, 1.0f / 720, 1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1.0f, 1.0f);
-    return x < -87.3365f ? Vec{} : series * Vec((BitsVec(shifted) + 127) << 23);
-  }
-
-  // Minimax fits: of erf(x) / x - 1 in x^2 below 1, and of log(1 - erf(x)) from there to 4, where erf rounds to 1.
-  static MOE_INLINE Vec erf(Vec x) {
-    const Vec near = x + x * polynomial(x * x, 7.88911952e-5f, -8.02084128e-4f, 5.18953534e-3f, -2.68544446e-2f,
-                                        0.112836002f, -0.376126271f, 0.128379166f);
-    const Vec magnitude = x < 0 ? -x : x;
-    const Vec far = 1.0f - exp(polynomial(magnitude > 4 ? splat(4) : magnitude, -1.15042413e-3f, 1.47781349e-2f,
-                                          -8.86342176e-2f, -0.654488885f, -1.11743853f, -2.67169054e-3f));
-    return magnitude < 1 ? near : x < 0 ? -far : far;
-  }
-
- private:
-  // The highest power's coefficient comes first.
-  template <typename... Floats>
-  static MOE_INLINE Vec polynomial(Vec x, float leading, Floats... others) {
-    Vec sum = splat(leading);
-    ((sum = sum * x + others), ...);
-    return sum;
-  }
-};
-
 }  // namespace moe

@@ -50,17 +50,17 @@ MOE_DEVICE void gate_tile(const Arguments& args, const TileSums& sums, int tile,
     atomicAdd(running.counters + columns.tokens(), tokens);
     atomicAdd(running.counters + columns.picks(), picks);
   }
-  row.total_sums(shared, [&](int expert, float total) { sums.floats[sums.at(columns.shares(expert), tile)] = total; });
+  row.total_sums(shared, [&](int expert, float total) { sums.floats.at(columns.shares(expert), tile) = total; });
   const Team<true> block(kRowThreads);
   const float z_loss = block.sum(row.team.lane ? 0 : running.z_loss);
   const float entropy = args.entropy_coef ? block.sum(row.team.lane ? 0 : running.entropy) : 0;
   if (threadIdx.x == 0) {
-    sums.floats[sums.at(columns.z_loss(), tile)] = z_loss;
-    sums.floats[sums.at(columns.entropy(), tile)] = entropy;
+    sums.floats.at(columns.z_loss(), tile) = z_loss;
+    sums.floats.at(columns.entropy(), tile) = entropy;
   }
   if (sums.tiles == 1) return;
   for (int column = threadIdx.x; column < columns.num_ints(); column += kRowThreads) {
-    sums.ints[sums.at(column, tile)] = running.counters[column];
+    sums.ints.at(column, tile) = running.counters[column];
   }
 }
 
@@ -92,8 +92,9 @@ __global__ void __launch_bounds__(kRowThreads, 2) gate_kernel(const __grid_const
   extern __shared__ __align__(16) int32_t shared[];
   TileSums sums = args.sums;
   if (sums.tiles == 1) {
-    sums.ints = shared + args.layout.shared_words();
-    sums.floats = reinterpret_cast<float*>(shared) + args.layout.rows * args.layout.stride;  // over the keys and ids
+    sums.ints.values = shared + args.layout.shared_words();
+    sums.floats.values =
+        reinterpret_cast<float*>(shared) + args.layout.rows * args.layout.stride;  // over the keys and ids
   }
   ptx::await_previous_kernel();
   if (blockIdx.x < sums.tiles) gate_tile<Row>(args, sums, blockIdx.x, shared);
@@ -124,13 +125,14 @@ void run(const GateParams& params, Cuda target) {
   const int per_group = ceil_div(steps, tile_steps), tiles = params.num_groups * per_group;
   const int64_t adding_lanes = int64_t{columns.experts} * params.num_groups * lanes_for(per_group);
   const int adding_blocks = std::min<int64_t>(ceil_div(adding_lanes, kRowThreads), resident);
-  Arguments args = {params, layout, {per_group, tiles}, tile_steps * layout.rows};
+  Arguments args = {
+      params, layout, {per_group, tiles, {nullptr, tiles, 1}, {nullptr, tiles, 1}}, tile_steps * layout.rows};
   if (tiles > 1) {
     const int64_t ints = int64_t{columns.num_ints()} * tiles, floats = int64_t{columns.num_floats()} * tiles;
     args.arrivals = target.scratch.array<int32_t>(1 + ints + floats + adding_blocks);
-    args.sums.ints = args.arrivals + 1;
-    args.sums.floats = reinterpret_cast<float*>(args.sums.ints + ints);
-    args.balances = args.sums.floats + floats;
+    args.sums.ints.values = args.arrivals + 1;
+    args.sums.floats.values = reinterpret_cast<float*>(args.sums.ints.values + ints);
+    args.balances = args.sums.floats.values + floats;
   }
   layout.with_row(
       [&]<typename Row> { launch(target, gate_kernel<Row>, std::max(tiles, 1), kRowThreads, shared_bytes, args); });

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 try:
     torch.ops.load_library(str(Path(__file__).parents[1] / "libmoe_kernels.so"))
@@ -28,7 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(name: str) -> Callable[..., Any]:
     """The extension's operator `_name`."""
-    return getattr(torch.ops.moe_kernels, f"_{name}").default
+    return getattr(torch.ops.moe_kernels, f"_{name}").default.op
 
 
 def fake(name: str) -> Callable[[Function], Function]:
@@ -56,12 +57,9 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
     """
 
     def publish(function: Function) -> Function:
-        def implementation(args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
-            first = args[0] if args else next(value for value in kwargs.values() if isinstance(value, Tensor))
-            return function if first.is_cuda or first.is_cpu or first.is_meta else reference
-
         def on_any_device(*args: Any, **kwargs: Any) -> Any:
-            return implementation(args, kwargs)(*args, **kwargs)
+            first = args[0] if args else next(value for value in kwargs.values() if isinstance(value, Tensor))
+            return (function if first.is_cpu or first.is_cuda or first.is_meta else reference)(*args, **kwargs)
 
         _library.define(name + torch.library.infer_schema(function, mutates_args=()))
         _library.impl(name, on_any_device, "CompositeImplicitAutograd")
@@ -69,7 +67,9 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (published if torch.compiler.is_compiling() else implementation(args, kwargs))(*args, **kwargs)
+            if is_compiling():
+                return published(*args, **kwargs)
+            return (function if args and (args[0].is_cpu or args[0].is_cuda) else on_any_device)(*args, **kwargs)
 
         return cast(Function, call)
 

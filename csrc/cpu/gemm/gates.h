@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/activation.h"
-#include "cpu/vec.h"
+#include "cpu/math.h"
 
 namespace moe::inline MOE_CPU {
 
