@@ -1,3 +1,4 @@
+// Moving rows. Where `slot_of_row` has two axes, it is `slot_of_place`, and the rows are a capacity buffer.
 #include "common/permute.h"
 
 #include "ops/call.h"
@@ -6,19 +7,35 @@
 namespace moe {
 namespace {
 
-// Checks a matrix of `rows` rows, and returns its width.
-int checked_width(const Call& call, const char* name, const Tensor& matrix, const char* axes, int64_t rows) {
-  call.check_floats(name, matrix, axes, {rows, kAny});
-  call.at_most("the width", matrix.size(1), kMaxWidth);
-  return matrix.size(1);
+bool has_places(const Tensor& slot_of_row) { return slot_of_row.dim() == 2; }
+
+int checked_width(const Call& call, const Tensor& tensor) {
+  const int64_t width = tensor.size(tensor.dim() - 1);
+  call.at_most("the width", width, kMaxWidth);
+  return width;
+}
+
+void check_rows(const Call& call, const Tensor& rows, const Tensor& slot_of_row, int64_t width) {
+  if (has_places(slot_of_row)) {
+    call.check_floats("buf", rows, "[the plan's experts, places, width]",
+                      {slot_of_row.size(0), slot_of_row.size(1), width});
+  } else {
+    call.check_floats("rows", rows, "[the plan's rows, width]", {slot_of_row.size(0), width});
+  }
+}
+
+Tensor empty_rows(const Call& call, const Tensor& slot_of_row, int width, ScalarType dtype) {
+  return has_places(slot_of_row) ? call.empty({slot_of_row.size(0), slot_of_row.size(1), width}, dtype)
+                                 : call.empty({slot_of_row.size(0), width}, dtype);
 }
 
 Tensor permute(const Tensor& x, const Tensor& row_of_slot, const Tensor& slot_of_row) {
-  const Call call("permute", "x", x);
-  const CheckedSlotMap plan(call, row_of_slot, slot_of_row);
-  const int width = checked_width(call, "x", x, "[the plan's tokens, width]", plan.tokens);
+  const Call call(has_places(slot_of_row) ? "capacity_scatter" : "permute", "x", x);
+  const CheckedSlotMap plan(call, row_of_slot, slot_of_row, has_places(slot_of_row));
+  call.check_floats("x", x, "[the plan's tokens, width]", {plan.tokens, kAny});
+  const int width = checked_width(call, x);
 
-  Tensor rows = call.empty({plan.rows, width}, x.scalar_type());
+  Tensor rows = empty_rows(call, slot_of_row, width, x.scalar_type());
   call.launch(PermuteParams{
       .dtype = dtype_of(x), .width = width, .map = plan.read(call), .x = call.read(x), .rows = pointer(rows)});
   return rows;
@@ -26,9 +43,11 @@ Tensor permute(const Tensor& x, const Tensor& row_of_slot, const Tensor& slot_of
 
 Tensor unpermute(const Tensor& rows, const Tensor& row_of_slot, const Tensor& slot_of_row,
                  const OptionalTensor& weights) {
-  const Call call("unpermute", "rows", rows);
-  const CheckedSlotMap plan(call, row_of_slot, slot_of_row);
-  const int width = checked_width(call, "rows", rows, "[the plan's rows, width]", plan.rows);
+  const bool places = has_places(slot_of_row);
+  const Call call(places ? "capacity_gather" : "unpermute", places ? "buf" : "rows", rows);
+  const CheckedSlotMap plan(call, row_of_slot, slot_of_row, places);
+  check_rows(call, rows, slot_of_row, kAny);
+  const int width = checked_width(call, rows);
   call.check_floats("weights", weights, "[the plan's tokens, k]", {plan.tokens, plan.k});
 
   Tensor y = call.empty({plan.tokens, width}, rows.scalar_type());
@@ -42,12 +61,15 @@ std::tuple<Tensor, Tensor> unpermute_backward(const Tensor& grad, const Tensor& 
                                               const OptionalTensor& weights, const OptionalTensor& rows,
                                               bool rows_need_grad) {
   const Call call("unpermute_backward", "grad", grad);
-  const CheckedSlotMap plan(call, row_of_slot, slot_of_row);
-  const int width = checked_width(call, "grad", grad, "[tokens, width]", plan.tokens);
+  const CheckedSlotMap plan(call, row_of_slot, slot_of_row, has_places(slot_of_row));
+  call.check_floats("grad", grad, "[tokens, width]", {plan.tokens, kAny});
+  const int width = checked_width(call, grad);
   call.check_floats("weights", weights, "[tokens, k]", {plan.tokens, plan.k});
-  call.check("rows", rows, {grad.scalar_type()}, "[rows, width]", {plan.rows, width});
+  if (rows) check_rows(call, *rows, slot_of_row, width);
+  call.require(!rows || rows->scalar_type() == grad.scalar_type(), "rows must have the dtype of grad");
 
-  Tensor grad_rows = call.empty_if(rows_need_grad, {plan.rows, width}, grad.scalar_type());
+  const ScalarType dtype = grad.scalar_type();
+  Tensor grad_rows = rows_need_grad ? empty_rows(call, slot_of_row, width, dtype) : call.empty({0}, dtype);
   Tensor grad_weights =
       call.empty_if(rows.has_value(), {plan.tokens, plan.k}, weights ? weights->scalar_type() : ScalarType::Float);
   call.launch(PermuteParams{dtype_of(grad), width, plan.read(call), call.read(grad), call.read_floats(weights),

@@ -7,15 +7,20 @@
 
 namespace moe {
 
-// A plan's two index tensors, checked.
+// A plan's two index tensors, checked. With `places`, they are those of a capacity buffer, whose rows have two axes.
 struct CheckedSlotMap {
-  CheckedSlotMap(const Call& call, const Tensor& row_of_slot, const Tensor& slot_of_row)
+  CheckedSlotMap(const Call& call, const Tensor& row_of_slot, const Tensor& slot_of_row, bool places = false)
       : row_of_slot(row_of_slot), slot_of_row(slot_of_row) {
-    call.check("plan.row_of_slot", row_of_slot, {ScalarType::Int}, "[tokens, k]", {kAny, kAny});
-    call.check("plan.slot_of_row", slot_of_row, {ScalarType::Int}, "[rows]", {kAny});
-    tokens = row_of_slot.size(0), k = row_of_slot.size(1), rows = slot_of_row.size(0);
+    if (places) {
+      call.check("plan.place_of_slot", row_of_slot, {ScalarType::Int}, "[tokens, k]", {kAny, kAny});
+      call.check("plan.slot_of_place", slot_of_row, {ScalarType::Int}, "[experts, places]", {kAny, kAny});
+    } else {
+      call.check("plan.row_of_slot", row_of_slot, {ScalarType::Int}, "[tokens, k]", {kAny, kAny});
+      call.check("plan.slot_of_row", slot_of_row, {ScalarType::Int}, "[rows]", {kAny});
+    }
+    tokens = row_of_slot.size(0), k = row_of_slot.size(1), rows = slot_of_row.numel();
     call.at_most("the plan's number of slots", std::max({tokens, k, tokens * k}), kMaxRows);
-    call.at_most("the plan's number of rows", rows, kMaxRows);
+    call.at_most(places ? "the plan's number of places" : "the plan's number of rows", rows, kMaxRows);
   }
 
   SlotMap read(const Call& call) const {

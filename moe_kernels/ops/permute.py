@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from moe_kernels.ops.library import fake, kernel, needs_grad, operator
-from moe_kernels.ops.limits import MAX_ROWS, at_most, check_rows
 from moe_kernels.ops.plan import Plan
 from moe_kernels.reference import permute as reference
 
@@ -54,19 +53,12 @@ def _unpermute_op(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, weight
 
 @operator("capacity_scatter", reference.capacity_scatter)
 def _scatter_op(x: Tensor, place_of_slot: Tensor, slot_of_place: Tensor) -> Tensor:
-    at_most("capacity_scatter", "the number of places", slot_of_place.numel(), MAX_ROWS)
-    return _permute_op(x, place_of_slot, slot_of_place.flatten()).unflatten(0, slot_of_place.shape)
+    return (_Permute.apply if needs_grad(x) else _permute)(x, place_of_slot, slot_of_place)
 
 
 @operator("capacity_gather", reference.capacity_gather)
 def _gather_op(buf: Tensor, place_of_slot: Tensor, slot_of_place: Tensor, weights: Tensor | None = None) -> Tensor:
-    if buf.shape[:-1] != slot_of_place.shape:
-        raise ValueError(
-            f"capacity_gather: buf must have shape [the plan's experts, places, width] = "
-            f"[{slot_of_place.shape[0]}, {slot_of_place.shape[-1]}, *], got {list(buf.shape)}"
-        )
-    check_rows("capacity_gather", slot_of_place.numel(), buf.shape[-1])
-    return _unpermute_op(buf.flatten(0, 1), place_of_slot, slot_of_place.flatten(), weights)
+    return (_Unpermute.apply if needs_grad(buf, weights) else _unpermute)(buf, place_of_slot, slot_of_place, weights)
 
 
 class _Permute(torch.autograd.Function):
@@ -98,12 +90,12 @@ class _Unpermute(torch.autograd.Function):
 
 @fake("permute")
 def _(x: Tensor, row_of_slot: Tensor, slot_of_row: Tensor) -> Tensor:
-    return x.new_empty(slot_of_row.shape[0], x.shape[1])
+    return x.new_empty(*slot_of_row.shape, x.shape[1])
 
 
 @fake("unpermute")
 def _(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, weights: Tensor | None) -> Tensor:
-    return rows.new_empty(row_of_slot.shape[0], rows.shape[1])
+    return rows.new_empty(row_of_slot.shape[0], rows.shape[-1])
 
 
 @fake("unpermute_backward")
@@ -117,6 +109,6 @@ def _(
 ) -> tuple[Tensor, Tensor]:
     weights_dtype = torch.float32 if weights is None else weights.dtype
     return (
-        grad.new_empty((slot_of_row.shape[0], grad.shape[1]) if rows_need_grad else (0,)),
+        grad.new_empty((*slot_of_row.shape, grad.shape[1]) if rows_need_grad else (0,)),
         grad.new_empty((0,) if rows is None else row_of_slot.shape, dtype=weights_dtype),
     )
