@@ -113,6 +113,7 @@ def test_opcheck_on_every_kernel(device):
         plan = mk.make_plan(routing.experts, E)
         rows = mk.grouped_gemm(mk.permute(x, plan), layer.experts.w_up, plan.offsets, layer.experts.b_up)
         mk.unpermute(rows, plan, routing.weights).sum().backward()
+        make_layer("MixtralRouter").router.bfloat16().logits(x.cpu().bfloat16())
         torch.ops.moe_kernels._add_after(torch.zeros_like(routing.counts), routing.counts, [x])
 
     kernels = {name for name in torch._C._dispatch_get_all_op_names() if name.startswith("moe_kernels::_")}

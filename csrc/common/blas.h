@@ -9,7 +9,7 @@ namespace moe {
 // for fp32. MOE_KERNELS_CPU_BLAS, 1 or 0, overrides the answer for every dtype.
 bool blas_is_faster(DType dtype);
 
-// Runs on all threads. Neither operand may be e4m3.
+// Runs on all threads. Neither operand may be e4m3, and `out` has their type.
 void blas_multiply(DType dtype, const Product& product);
 
 }  // namespace moe

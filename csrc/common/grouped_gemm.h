@@ -45,6 +45,7 @@ struct GroupedGemmParams {
   const void* bias;  // [num_experts, outputs], or null
   void* out;         // [num_rows, outputs]
   GemmOptions options;
+  bool float_out = false;  // on the CPU only, for one expert that has every row: `out` is fp32 whatever `dtype` is
 };
 MOE_DECLARE_WIDE_KERNEL(GroupedGemmParams);
 

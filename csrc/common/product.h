@@ -18,8 +18,9 @@ struct Product {
   Matrix a;  // [rows, depth], never e4m3
   Matrix b;  // [columns, depth]
   int rows, columns, depth;
-  const void* bias;  // [columns], or null
-  void* out;         // [rows, columns], dense
+  const void* bias;        // [columns], or null
+  void* out;               // [rows, columns], dense
+  bool float_out = false;  // `out` is fp32, whatever the type of the others
 };
 
 }  // namespace moe

@@ -48,7 +48,7 @@ bool blas_is_faster(DType dtype) {
 }
 
 void blas_multiply(DType dtype, const Product& product) {
-  const auto& [a, b, rows, columns, depth, bias, out] = product;
+  const auto& [a, b, rows, columns, depth, bias, out, float_out] = product;
   const Tensor left = view(dtype, a.data, {rows, depth}, {line_stride(a), depth_stride(a)});
   const Tensor right = view(dtype, b.data, {depth, columns}, {depth_stride(b), line_stride(b)});
   const Tensor result = view(dtype, out, {rows, columns}, {columns, 1});

@@ -29,7 +29,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 def kernel(name: str) -> Callable[..., Any]:
     """The extension's operator `_name`."""
-    return getattr(torch.ops.moe_kernels, f"_{name}").default.op
+    return getattr(torch.ops.moe_kernels, f"_{name}").default
 
 
 def fake(name: str) -> Callable[[Function], Function]:

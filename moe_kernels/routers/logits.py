@@ -7,7 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_kernels.ops.grouped_gemm import grouped_gemm
-from moe_kernels.ops.library import needs_grad
+from moe_kernels.ops.library import fake, kernel, needs_grad
+
+_project_on_cpu = kernel("project")
 
 
 def project(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
@@ -32,6 +34,10 @@ def _has_fast_path(x: Tensor, weight: Tensor) -> bool:
 
 
 def _widened(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+    if (
+        x.is_cpu and x.dtype == weight.dtype != torch.float64
+    ):  # widening the weight would cost more than a few tokens do
+        return _project_on_cpu(x, weight, batch_invariant)
     if batch_invariant:  # torch's product picks its kernel by the batch
         one_group = torch.arange(2, dtype=torch.int32, device=x.device) * x.shape[0]
         return grouped_gemm(x.float(), weight.float()[None], one_group, batch_invariant=True)
@@ -59,3 +65,8 @@ class _Project(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             grad_weight = (grad.T @ x.to(dtype)).to(weight.dtype)
         return grad_x, grad_weight, None
+
+
+@fake("project")
+def _(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)

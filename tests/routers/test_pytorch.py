@@ -36,6 +36,16 @@ def test_logits_are_fp32(device, dtype, weight_dtype, autocast):
         assert_within_rule(actual, rounded.to(actual.dtype), expected)
 
 
+@pytest.mark.parametrize("tokens", [0, 1, 5, 40, 300])
+@pytest.mark.parametrize(("width", "experts"), [(70, 130), (1100, 70)])
+def test_logits_are_not_rounded(device, dtype, tokens, width, experts):
+    router = routers.MixtralRouter(width, experts, device=device, dtype=dtype)
+    x, weight = torch.randint(-30, 31, (tokens, width)), torch.randint(-30, 31, (experts, width))
+    with torch.no_grad():
+        router.weight.copy_(weight)
+        assert torch.equal(router.logits(x.to(device, dtype)).cpu(), (x @ weight.T).float())
+
+
 def test_no_fp32_copy_of_the_input_is_saved(device):
     router, x = routers.MixtralRouter(16, 4, device=device).bfloat16(), torch.randn(9, 16, device=device).bfloat16()
     saved = []

@@ -46,18 +46,25 @@ const T* bias_at(const Product& product, int column) {
   return product.bias ? static_cast<const T*>(product.bias) + column : nullptr;
 }
 
+// Calls body(out), with the output from this row and column on, in its own type.
+template <typename T, typename Body>
+MOE_INLINE void with_out(const Product& product, int64_t row, int column, const Body& body) {
+  product.float_out ? body(out_at<float>(product, row, column)) : body(out_at<T>(product, row, column));
+}
+
 // Adds the bias to some columns of the block's finished sums, and rounds them into the output.
 template <typename T>
 void write_out(const Block& block, Range columns, const Workspace& space) {
   const T* const bias = bias_at<T>(*block.product, columns.begin);
   const float* sums = space.sums + (columns.begin - block.columns.begin);
-  for (int row = block.rows.begin; row < block.rows.end; ++row, sums += sums_stride(block)) {
-    T* const out = out_at<T>(*block.product, row, columns.begin);
-    for_each_vector(columns.size(), [=](int64_t i, auto count) {
-      const Vec sum = load(sums + i, count);
-      store(out + i, bias ? sum + load(bias + i, count) : sum, count);
-    });
-  }
+  with_out<T>(*block.product, block.rows.begin, columns.begin, [&](auto* out) {
+    for (int row = 0; row < block.rows.size(); ++row, sums += sums_stride(block), out += block.product->columns) {
+      for_each_vector(columns.size(), [=](int64_t i, auto count) {
+        const Vec sum = load(sums + i, count);
+        store(out + i, bias ? sum + load(bias + i, count) : sum, count);
+      });
+    }
+  });
 }
 
 // Calls body.template operator()<count>(), for a count from 1 to kMost.

@@ -18,6 +18,7 @@ void run(const GroupedGemmParams& params, Cpu) {
       if (count == 0) continue;
       products.push_back(times_weights(rows + first * weights.inputs, count, weights, expert, params.bias,
                                        out + first * weights.outputs));
+      products.back().float_out = params.float_out;
     }
     multiply(params.dtype, products, params.options.batch_invariant);
     const int64_t used = offsets[params.groups.num_experts];

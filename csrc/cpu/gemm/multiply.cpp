@@ -85,7 +85,7 @@ void multiply(DType dtype, std::span<const Product> products, bool batch_invaria
   std::vector<Product> kept;
   for (const Product& product : products) {
     const bool large = std::min({product.rows, product.columns, product.depth}) >= kLeastBlasSide;
-    large && !product.b.scales ? blas_multiply(dtype, product) : kept.push_back(product);
+    large && !product.b.scales && !product.float_out ? blas_multiply(dtype, product) : kept.push_back(product);
   }
   multiply_here(dtype, kept, false);
 }

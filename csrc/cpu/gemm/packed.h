@@ -81,6 +81,8 @@ void multiply_packed(const Block& block, const Operand<Words, T>& a, const B& b,
   // A longer span reads longer runs of `b`, unless that is transposed.
   const int chunk_depth = block.chunk_words * Words::kDepth;
   const int span_depth = chunk_depth * (b.transposed ? 1 : std::min(kSpanChunks, kBlockRows / padded_rows));
+  // Tiles store the columns up to here themselves.
+  const int direct_end = product.float_out ? columns.begin : columns.end - columns.size() % kPanelColumns;
   const int run_words = words_of_run<T>(product);
 
   for (int start = 0; start < all_depths.end; start += span_depth) {
@@ -111,7 +113,7 @@ void multiply_packed(const Block& block, const Operand<Words, T>& a, const B& b,
         if (!whole) std::fill_n(space.panel, words * kPanelColumns, 0.0f);
         if (!in_passing) pack<Order::kByDepth>(b, panel, chunk, space.panel, kPanelColumns);
         for (int word = 0; word < words; word += run_words) {
-          const bool finished = whole && chunk.end == all_depths.end && word + run_words >= words;
+          const bool finished = panel.end <= direct_end && chunk.end == all_depths.end && word + run_words >= words;
           Pass<T> pass{.a = packed_a + word,
                        .panel = space.panel + word * kPanelColumns,
                        .words = std::min(run_words, words - word),
@@ -133,7 +135,7 @@ void multiply_packed(const Block& block, const Operand<Words, T>& a, const B& b,
       });
     }
   }
-  write_out<T>(block, {columns.end - columns.size() % kPanelColumns, columns.end}, space);
+  write_out<T>(block, {direct_end, columns.end}, space);
 }
 
 }  // namespace moe::inline MOE_CPU

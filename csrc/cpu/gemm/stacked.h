@@ -77,10 +77,9 @@ template <typename Words, int kStacks, typename T>
 }
 
 // Turns a tile's sums, a vector for each column, into rows of the output.
-template <typename T>
-void write_out_stacks(const Product& product, Range rows, Range columns, const Vec* sums) {
+template <typename T, typename Out>
+void write_out_stacks(const Product& product, int rows, Range columns, const Vec* sums, Out* out) {
   const T* const bias = bias_at<T>(product, columns.begin);
-  T* const out = out_at<T>(product, rows.begin, columns.begin);
   const int64_t stride = product.columns;
   for_each_vector(columns.size(), [=](int64_t start, auto count) {
     Vec square[kLanes];
@@ -90,7 +89,7 @@ void write_out_stacks(const Product& product, Range rows, Range columns, const V
     MOE_UNROLL
     for (int row = 0; row < kLanes; ++row) {
       const Vec sum = square[row % 4 * 4 + row / 4];
-      if (row < rows.size()) store(out + row * stride + start, bias ? sum + load(bias + start, count) : sum, count);
+      if (row < rows) store(out + row * stride + start, bias ? sum + load(bias + start, count) : sum, count);
     }
   });
 }
@@ -139,7 +138,9 @@ void multiply_stacked(const Block& block, const Operand<Words, T>& a, const Oper
   }
   const Vec* sums = all_sums;
   for_each_tile<4>(stacks, [&]<int kStacks>(int first) {
-    write_out_stacks<T>(*block.product, rows_of(first, kStacks), columns, sums);
+    const Range rows = rows_of(first, kStacks);
+    with_out<T>(*block.product, rows.begin, columns.begin,
+                [&](auto* out) { write_out_stacks<T>(*block.product, rows.size(), columns, sums, out); });
     sums += kStackLines * part;
   });
 }
