@@ -22,7 +22,8 @@ struct Block {
   const Product* product;
   Range rows, columns;
   Method method;
-  int chunk_words;  // of the packed method
+  int chunk_words;              // of the packed method
+  const Block* next = nullptr;  // what this thread will most likely compute after it
 };
 
 struct alignas(64) Workspace {

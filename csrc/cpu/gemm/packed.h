@@ -49,6 +49,13 @@ template <typename Words, int kRows, bool kPacks, typename T>
     for (int v = 0; v < kTileVectors; ++v, panel += kLanes) kPacks ? store(panel, b[v]) : void(b[v] = load(panel));
     tile.add(a++, kChunkWords, b);
   };
+  if (pass.out) {  // a shallow product is bound by writing, so fetch where the next panel goes
+    MOE_UNROLL
+    for (int i = 0; i < kRows; ++i) {
+      const T* const next = pass.out + (row + i) * pass.out_stride + kPanelColumns;
+      for (size_t byte = 0; byte < kPanelColumns * sizeof(T); byte += kCacheLine) prefetch_to_l2(next, byte);
+    }
+  }
   int words = pass.words;
   for (; words >= kStepWords; words -= kStepWords) {
     prefetcher.step();
@@ -71,6 +78,15 @@ template <typename T>
 int words_of_run(const Product& product) {
   const bool shallow = std::is_same_v<T, float> && !product.a.transposed && product.depth < 64;
   return shallow ? kStepWords : kChunkWords;
+}
+
+// Fetches the start of a block, if there is one and its `b` is a transposed weight.
+template <typename B>
+Prefetcher first_span(const Block* block, int steps) {
+  if (!block || !block->product->b.transposed || block->product->a.transposed) return {};
+  const Range depths{0, block->product->depth};
+  return {B(block->product->b, depths.end), block->columns, depths.part(0, block->chunk_words * B::Words::kDepth),
+          steps};
 }
 
 template <typename Words, typename T, typename B>
@@ -97,8 +113,11 @@ void multiply_packed(const Block& block, const Operand<Words, T>& a, const B& b,
 
     // Memory is fetched in runs as long as can be: the next span if `b` is transposed, and else the next panel.
     const int panel_steps = ceil_div(span.size(), kStepWords * Words::kDepth) * ceil_div(rows, kTileRows);
+    const int span_steps = panel_steps * ceil_div(columns.size(), kPanelColumns);
     Prefetcher next;
-    if (b.transposed) next = {b, columns, next_span, panel_steps * ceil_div(columns.size(), kPanelColumns)};
+    if (b.transposed) {
+      next = next_span.size() ? Prefetcher(b, columns, next_span, span_steps) : first_span<B>(block.next, span_steps);
+    }
 
     for (int column = columns.begin; column < columns.end; column += kPanelColumns) {
       const Range panel = columns.part(column, kPanelColumns);

@@ -25,7 +25,7 @@ class Prefetcher {
 
   MOE_INLINE void step() {
     for (int i = 0; i < rate_ && runs_left_ > 0; ++i) {
-      __builtin_prefetch(reinterpret_cast<const void*>(run_ + offset_), 0, 2);
+      prefetch_to_l2(reinterpret_cast<const void*>(run_), offset_);
       offset_ += kCacheLine;
       if (offset_ >= run_bytes_) offset_ = 0, run_ += stride_, --runs_left_;
     }

@@ -102,6 +102,7 @@ class Queues {
           return i % 2 ? a.product->rows < b.product->rows : a.product->rows > b.product->rows;
         });
       pass(i + 1 < count ? count - i - 1 : -1);
+      for (auto at = first; block - at > 1; ++at) at->next = &at[1];
       queues_[i].next = first - blocks_.begin(), queues_[i].end = block - blocks_.begin();
     }
   }
