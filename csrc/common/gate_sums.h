@@ -26,20 +26,29 @@ struct SumColumns {
   MOE_INLINE int num_floats() const { return experts + 2; }
 };
 
+// A tile's sums lie together, so that tiles share no sector and few cache lines.
 template <typename T>
 struct Table {
   T* values;
-  int column_stride, tile_stride;
+  int stride;
 
-  MOE_INLINE T& at(int column, int tile) const {
-    return values[int64_t{column} * column_stride + int64_t{tile} * tile_stride];
-  }
+  MOE_INLINE explicit Table(int columns) : values(nullptr), stride(ceil_div(columns, 8) * 8) {}
+
+  MOE_INLINE int64_t size(int tiles) const { return int64_t{tiles} * stride; }
+  MOE_INLINE T& at(int column, int tile) const { return values[size(tile) + column]; }
 };
 
 struct TileSums {
   int tiles_per_group, tiles;
   Table<int32_t> ints;
   Table<float> floats;
+
+  // The caller gives the tables their memory.
+  MOE_INLINE TileSums(const SumColumns& columns, int groups, int tiles_per_group)
+      : tiles_per_group(tiles_per_group),
+        tiles(groups * tiles_per_group),
+        ints(columns.num_ints()),
+        floats(columns.num_floats()) {}
 
   // This lane's part of a column's sum over `groups` groups from `group` on.
   template <typename Sum, typename Team, typename T>

@@ -46,11 +46,10 @@ void gate_tiles(const GateParams& params, const Tiling& tiling, const TileSums& 
 void run(const GateParams& params, Cpu) {
   const SumColumns columns(params);
   const Tiling tiling(params.num_groups, params.group_tokens);
-  std::vector<int32_t> ints(int64_t{columns.num_ints()} * tiling.count);
-  std::vector<float> floats(int64_t{columns.num_floats()} * tiling.count);
-  // A tile's sums lie together, so that threads do not write to the same cache lines.
-  const TileSums sums = {
-      tiling.per_group, tiling.count, {ints.data(), 1, columns.num_ints()}, {floats.data(), 1, columns.num_floats()}};
+  TileSums sums(columns, params.num_groups, tiling.per_group);
+  std::vector<int32_t> ints(sums.ints.size(sums.tiles));
+  std::vector<float> floats(sums.floats.size(sums.tiles));
+  sums.ints.values = ints.data(), sums.floats.values = floats.data();
 
   bool plain = true;
   for_each_rare_setting(params, [&](auto setting, auto value) { plain &= setting == value; });

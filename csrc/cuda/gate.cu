@@ -19,11 +19,13 @@ struct Arguments : GateParams {
 };
 
 // The lanes that share out `count` tiles.
-MOE_INLINE int lanes_for(int count) { return count <= 4 ? 1 : count <= 32 ? 8 : 32; }
+MOE_INLINE int lanes_for(int count) { return count <= 4 ? 1 : count <= 32 ? kRowThreads / 32 : 32; }
+
+using ColumnTeam = SpreadTeam<kRowThreads>;  // a warp reads neighbouring columns of a table
 
 // Calls body(item, present) in all lanes of one team of the grid for each item below `count`.
 template <typename Body>
-MOE_DEVICE void for_each_in_teams(const Team<false>& team, int64_t count, Body body) {
+MOE_DEVICE void for_each_in_teams(const ColumnTeam& team, int64_t count, Body body) {
   for (int64_t first = blockIdx.x * team.count(); first < count; first += gridDim.x * team.count()) {
     body(min(first + team.index(), count - 1), first + team.index() < count);
   }
@@ -64,10 +66,12 @@ MOE_DEVICE void gate_tile(const Arguments& args, const TileSums& sums, int tile,
   }
 }
 
+template <bool kLoneTile>
 MOE_DEVICE void add_tiles(const Arguments& args, const TileSums& sums) {
   const int experts = args.logits.num_experts;
   float balance = 0;
-  const Team<false> of_group(lanes_for(sums.tiles_per_group)), of_all(lanes_for(sums.tiles));
+  const ColumnTeam of_group(kLoneTile ? 1 : lanes_for(sums.tiles_per_group));
+  const ColumnTeam of_all(kLoneTile ? 1 : lanes_for(sums.tiles));
   for_each_in_teams(of_group, int64_t{args.num_groups} * experts, [&](int64_t item, bool present) {
     balance += summarize(args, sums, of_group, item / experts, item % experts, present);
   });
@@ -103,12 +107,12 @@ __global__ void __launch_bounds__(kRowThreads, 2) gate_kernel(const __grid_const
     return;
   }
   __syncthreads();
-  add_tiles(args, sums);
+  add_tiles<true>(args, sums);
 }
 
 __global__ void __launch_bounds__(kRowThreads) add_tiles_kernel(const __grid_constant__ Arguments args) {
   ptx::await_previous_kernel();
-  add_tiles(args, args.sums);
+  add_tiles<false>(args, args.sums);
 }
 
 }  // namespace
@@ -125,14 +129,13 @@ void run(const GateParams& params, Cuda target) {
   const int per_group = ceil_div(steps, tile_steps), tiles = params.num_groups * per_group;
   const int64_t adding_lanes = int64_t{columns.experts} * params.num_groups * lanes_for(per_group);
   const int adding_blocks = std::min<int64_t>(ceil_div(adding_lanes, kRowThreads), resident);
-  Arguments args = {
-      params, layout, {per_group, tiles, {nullptr, tiles, 1}, {nullptr, tiles, 1}}, tile_steps * layout.rows};
+  Arguments args = {params, layout, TileSums(columns, params.num_groups, per_group), tile_steps * layout.rows};
   if (tiles > 1) {
-    const int64_t ints = int64_t{columns.num_ints()} * tiles, floats = int64_t{columns.num_floats()} * tiles;
-    args.arrivals = target.scratch.array<int32_t>(1 + ints + floats + adding_blocks);
-    args.sums.ints.values = args.arrivals + 1;
+    const int64_t ints = args.sums.ints.size(tiles), floats = args.sums.floats.size(tiles);
+    args.sums.ints.values = target.scratch.array<int32_t>(ints + floats + adding_blocks + 1);
     args.sums.floats.values = reinterpret_cast<float*>(args.sums.ints.values + ints);
     args.balances = args.sums.floats.values + floats;
+    args.arrivals = reinterpret_cast<int32_t*>(args.balances + adding_blocks);
   }
   layout.with_row(
       [&]<typename Row> { launch(target, gate_kernel<Row>, std::max(tiles, 1), kRowThreads, shared_bytes, args); });

@@ -1,11 +1,12 @@
-// Neighbouring threads that work on one thing: a power of two of them, within a warp or else whole warps.
+// Threads that work on one thing: a power of two of them.
 #pragma once
 
 #include "cuda/launch.cuh"
 
 namespace moe {
 
-// All threads of the warp make every call, and if kWide all threads of the block.
+// Neighbours within a warp or, if kWide, whole warps. All threads of the warp make every call, and if kWide all threads
+// of the block.
 template <bool kWide>
 struct Team {
   using Float = float;
@@ -53,6 +54,34 @@ struct Team {
   static MOE_DEVICE int bank() { return lane_index(); }
   static MOE_DEVICE void increment(int32_t* counter) { atomicAdd(counter, 1); }
   static MOE_DEVICE void increment_global(int32_t* counter) { atomicAdd(counter, 1); }
+};
+
+// Here neighbouring threads are in neighbouring teams. The size is 1, or gives a team as many lanes in each warp of the
+// block's kThreads. All threads of the block make every call.
+template <int kThreads>
+struct SpreadTeam {
+  using Float = float;
+  int size, lane;
+
+  MOE_DEVICE explicit SpreadTeam(int size) : size(size), lane(threadIdx.x / count()) {}
+
+  MOE_DEVICE int count() const { return kThreads >> (__ffs(size) - 1); }
+  MOE_DEVICE int index() const { return threadIdx.x & (count() - 1); }
+
+  // Every lane gets the same bits.
+  template <typename T>
+  MOE_DEVICE T sum(T value) const {
+    if (size == 1) return value;
+    for (int distance = count(); distance < 32; distance *= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
+    __shared__ T parts[kThreads];
+    parts[threadIdx.x] = value;
+    __syncthreads();
+    value = 0;
+    MOE_UNROLL
+    for (int first = 0; first < kThreads; first += 32) value += parts[first + lane_index()];
+    __syncthreads();
+    return value;
+  }
 };
 
 }  // namespace moe

@@ -110,6 +110,23 @@ def test_bias_and_expert_groups(device, loss_counts, num_experts, k, groups):
     check_route(device, torch.randn(tokens, num_experts), k, loss_counts=loss_counts, **settings, **groups)
 
 
+@pytest.mark.parametrize("normalize", ["none", "before_drop", "after_drop"])
+@pytest.mark.parametrize(("num_experts", "k"), [(8, 1), (8, 2), (150, 5)])
+def test_plain_top_k_has_the_bits_of_the_general_case(device, num_experts, k, normalize):
+    """On the CPU it has code of its own, which a mask leaves."""
+    logits, settings = torch.randn(300, num_experts), COEFS | {"entropy_coef": 0.0, "normalize": normalize}
+    plain = check_route(device, logits, k, ["aux_loss"], **settings)
+    general = torch.ops.moe_kernels.route(logits.to(device), k, mask=torch.ones(300, device=device).bool(), **settings)
+    assert all(map(torch.equal, plain, general))
+
+
+@pytest.mark.parametrize(("groups", "tiles"), [(1, 5), (1, 37), (3, 6), (2, 33)])
+def test_many_tiles_in_each_loss_group(device, groups, tiles):
+    size = 32 * tiles - 5  # a CUDA tile has 32 tokens of so many experts, where the card has room for all the tiles
+    settings = {"loss_group_size": size, "expert_groups": 5}
+    check_route(device, torch.randn(groups * size, 75) + torch.randn(75), 2, (), **settings)
+
+
 def test_the_largest_tables_fit(device):
     check_route(device, torch.randn(1, 4096), 2048, expert_groups=1024, groups_kept=1024, capacity=1, reroute=2048)
 
@@ -405,3 +422,11 @@ def test_launches(cuda, tokens, settings, launches):
         torch.autograd.grad([routing.weights, routing.aux_loss], logits, probes)
     assert [event["kind"] for event in forward] == ["kernel"] * (launches + (tokens > 1))  # to add up the tiles
     assert [event["kind"] for event in backward] == ["kernel"]
+
+
+def test_the_gate_moves_few_more_bytes_than_it_must(cuda):
+    logits, k = torch.randn(1024, 128, device=cuda), 8
+    with simulator_trace() as events:
+        mk.route(logits, k)
+    weights_choices_and_experts = 3 * 4 * len(logits) * k
+    assert 1 <= events[0]["global_sector_bytes"] / (logits.nbytes + weights_choices_and_experts) <= 1.1
