@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch._functorch.config
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -89,6 +90,36 @@ def test_export_saves_and_runs_at_any_length(kind, strict, tmp_path):
     for module in (torch.export.load(tmp_path / "layer.pt2").module(), program.run_decompositions().module()):
         for x, mask in batches("cpu"):
             torch.testing.assert_close(module(x, mask), layer(x, mask))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("batch_invariant", [False, True])
+def test_an_exported_layer_trains_its_router(dtype, batch_invariant, strict):
+    layer = make_layer("MixtralRouter", experts={"batch_invariant": batch_invariant}).to(dtype)
+    x = torch.randn(20, D).to(dtype)
+    exported = torch.export.export(layer, (x,), strict=strict).module()
+    actual, expected = (torch.autograd.grad(m(x)[0].sum(), m.router.weight) for m in (exported, layer))
+    torch.testing.assert_close(actual, expected)
+
+
+@pytest.mark.parametrize("name", ["project", "route", "permute", "unpermute", "grouped_gemm", "experts"])
+def test_forward_mode_is_refused_and_not_zero(name):
+    layer, x = make_layer("MixtralRouter").bfloat16().requires_grad_(False), torch.randn(E, D).bfloat16()
+    plan = mk.make_plan(torch.arange(E)[:, None], E)
+    function = {
+        "project": layer.router.logits,
+        "route": lambda x: mk.route(x, 2).weights,
+        "permute": lambda x: mk.permute(x, plan),
+        "unpermute": lambda x: mk.unpermute(x, plan),
+        "grouped_gemm": lambda x: mk.grouped_gemm(x, layer.experts.w_up, plan.offsets),
+        "experts": lambda x: layer.experts(x, torch.zeros(E, 1).int(), torch.ones(E, 1)),
+    }[name]
+    with pytest.raises(RuntimeError, match="functorch transforms"):
+        torch.func.jvp(function, (x,), (x,))
+    with torch.no_grad(), forward_ad.dual_level():
+        function(x)
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            function(forward_ad.make_dual(x, x))
 
 
 class KernelCalls(TorchDispatchMode):

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.compiler import is_compiling
 
 try:
@@ -77,6 +78,9 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
+    """Whether to go through an `autograd.Function`. That refuses forward-mode tangents, which a kernel drops."""
+    if forward_ad._current_level >= 0:
+        return True
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:

@@ -8,10 +8,10 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
+from moe_kernels.ops.project import project
 from moe_kernels.ops.route import Routing, route
 from moe_kernels.routers.capacity import CapacityFactor
 from moe_kernels.routers.counting import CountInBackward
-from moe_kernels.routers.logits import project
 
 GroupSize = int | Literal["sequence"] | None
 

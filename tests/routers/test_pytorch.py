@@ -46,6 +46,11 @@ def test_logits_are_not_rounded(device, dtype, tokens, width, experts):
         assert torch.equal(router.logits(x.to(device, dtype)).cpu(), (x @ weight.T).float())
 
 
+def test_opcheck_on_the_projection(device, dtype):
+    x, weight = (torch.randn(shape, device=device).to(dtype).requires_grad_() for shape in [(2, 3, 16), (4, 16)])
+    torch.library.opcheck(torch.ops.moe_kernels.project, (x, weight))
+
+
 def test_no_fp32_copy_of_the_input_is_saved(device):
     router, x = routers.MixtralRouter(16, 4, device=device).bfloat16(), torch.randn(9, 16, device=device).bfloat16()
     saved = []

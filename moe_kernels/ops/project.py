@@ -7,19 +7,27 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from moe_kernels.ops.grouped_gemm import grouped_gemm
-from moe_kernels.ops.library import fake, kernel, needs_grad
+from moe_kernels.ops.library import fake, kernel, needs_grad, operator
+from moe_kernels.reference import project as reference
 
 _project_on_cpu = kernel("project")
 
 
-def project(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
+@operator("project", reference.project)
+def project(x: Tensor, weight: Tensor, batch_invariant: bool = False) -> Tensor:
     """`x` [..., d] times the transpose of `weight` [E, d]."""
+    if weight.dim() != 2:
+        raise ValueError(f"router: weight must have shape [experts, hidden_size], got {list(weight.shape)}")
     if x.dim() == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(f"router: x must have shape [..., hidden_size = {weight.shape[1]}], got {list(x.shape)}")
-    device = "cuda" if x.is_cuda else "cpu" if x.is_cpu else x.device.type
-    if device != "meta" and torch.is_autocast_enabled(device):
+    device = "cuda" if x.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device):
         with torch.autocast(device, enabled=False):
-            return project(x, weight, batch_invariant)
+            return _project(x, weight, batch_invariant)
+    return _project(x, weight, batch_invariant)
+
+
+def _project(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
     if x.dtype == weight.dtype == torch.float32 and not batch_invariant:
         return F.linear(x, weight)
     multiply = _Project.apply if needs_grad(x, weight) else _widened
@@ -34,9 +42,7 @@ def _has_fast_path(x: Tensor, weight: Tensor) -> bool:
 
 
 def _widened(x: Tensor, weight: Tensor, batch_invariant: bool) -> Tensor:
-    if (
-        x.is_cpu and x.dtype == weight.dtype != torch.float64
-    ):  # widening the weight would cost more than a few tokens do
+    if x.is_cpu and x.dtype == weight.dtype != torch.float64:  # no fp32 copy of the weight
         return _project_on_cpu(x, weight, batch_invariant)
     if batch_invariant:  # torch's product picks its kernel by the batch
         one_group = torch.arange(2, dtype=torch.int32, device=x.device) * x.shape[0]
