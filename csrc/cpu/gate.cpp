@@ -17,8 +17,7 @@ MOE_INLINE void for_each_rare_setting(Params& params, F f) {
   f(params.raw_weights, false), f(params.rounds, 0), f(params.priority_keys, nullptr);
 }
 
-// With kPlain, the compiler knows the rare settings, and leaves their code out. So it does for a kChoices that is not
-// 0.
+// With kPlain, the compiler knows the rare settings, and leaves their code out. A kChoices other than 0 fixes k.
 template <bool kPlain, int kChoices>
 void gate_tiles(const GateParams& params, const Tiling& tiling, const TileSums& sums) {
   for_each_tile(params.logits, tiling, [&](Row& row, int tile) {

@@ -140,7 +140,8 @@ class Backward {
 }  // namespace
 
 void run(const ExpertsBackwardParams& params, Cpu cpu) {
-  const std::vector<Wave> waves = cut_waves(params.groups, Cuts::kBetweenExperts);
+  const int64_t width = 3 * params.down.outputs + 2 * params.down.inputs + params.up.outputs;
+  const std::vector<Wave> waves = cut_waves(params.groups, width * size_of(params.dtype), Cuts::kBetweenExperts);
   with_type(params.dtype, [&]<typename T> { Backward<T>(params, most_rows(waves), cpu.scratch).run(waves); });
 }
 

@@ -21,7 +21,7 @@ void activate_rows(const Activation activation, const T* pre, int64_t num_rows, 
 template <typename T>
 void forward(const ExpertsForwardParams& params, Scratch& scratch) {
   const int64_t d = params.down.outputs, n = params.down.inputs, pre_width = params.up.outputs;
-  const std::vector<Wave> waves = cut_waves(params.groups, Cuts::kAnywhere);
+  const std::vector<Wave> waves = cut_waves(params.groups, (d + n + pre_width) * sizeof(T), Cuts::kAnywhere);
   // `rows` holds the inputs, and then the outputs.
   const auto buffers = wave_buffers<T>(scratch, most_rows(waves), {d, n, params.pre ? 0 : pre_width});
   T *const rows = buffers[0], *const hidden = buffers[1], *const spare_pre = buffers[2];

@@ -1,6 +1,6 @@
 // Chooses each product's method. A block is summed in fp32 by it, and then rounded into the output. Depth is never
 // divided between threads, so their number changes no bits.
-// Where torch's BLAS has the faster unit, the large products go to it instead, one after another.
+// Where torch's BLAS has the faster unit, the large products go to it instead, one after another, and get its bits.
 #include "cpu/gemm/multiply.h"
 
 #include <memory>

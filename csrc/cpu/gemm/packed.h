@@ -1,7 +1,7 @@
-// A block of many rows, bound by arithmetic. Depth is taken in spans, for which `a` is packed once. Each panel of `b`
-// is then packed into L1 a chunk at a time and met by every tile of rows, while a later part is fetched from memory. A
-// transposed `b` needs no turning, so the first tile packs it in passing. Each sum runs through the chunks in order, so
-// its bits do not depend on the block that it falls in.
+// A block of many rows, or of any if `b` is transposed. Depth is taken in spans, for which `a` is packed once. Each
+// panel of `b` is then packed into L1 a chunk at a time and met by every tile of rows, while a later part is fetched
+// from memory. A transposed `b` needs no turning, so the first tile packs it in passing. Each sum runs through the
+// chunks in order, so its bits do not depend on the block that it falls in.
 #pragma once
 
 #include "cpu/gemm/block.h"

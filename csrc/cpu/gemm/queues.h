@@ -5,6 +5,7 @@
 #pragma once
 
 #include <atomic>
+#include <cmath>
 #include <span>
 #include <vector>
 
@@ -32,7 +33,7 @@ class Queues {
     blocks_.reserve(products.size());
     double done = 0;
     for (const Product& product : products) {
-      const double end_of_stretch = (int(done / stretch) + 1) * stretch;
+      const double end_of_stretch = (std::floor(done / stretch) + 1) * stretch;
       done += cost_of(product);
       cut(product, recipe_for(product),
           queues_.size() == 1 ? total : std::max((end_of_stretch - done) / 2, stretch / kFine));
@@ -53,7 +54,7 @@ class Queues {
 
  private:
   static constexpr double kLeastCostOfThread = 1 << 20;  // some tens of microseconds
-  static constexpr int kFine = 32;                       // the smallest blocks that a queue could hold
+  static constexpr int kFine = 32;                       // blocks shrink to 1 / kFine of a stretch
 
   struct alignas(kCacheLine) Queue {
     std::atomic<size_t> next;
@@ -97,10 +98,11 @@ class Queues {
     for (int i = 0, count = queues_.size(); i < count; ++i) {
       const auto first = block;
       pass(count - i - 0.875);
-      if (count > 1)
+      if (count > 1) {
         std::stable_sort(first, block, [&](const Block& a, const Block& b) {
           return i % 2 ? a.product->rows < b.product->rows : a.product->rows > b.product->rows;
         });
+      }
       pass(i + 1 < count ? count - i - 1 : -1);
       for (auto at = first; block - at > 1; ++at) at->next = &at[1];
       queues_[i].next = first - blocks_.begin(), queues_[i].end = block - blocks_.begin();

@@ -9,7 +9,7 @@
 
 namespace moe::inline MOE_CPU {
 
-// It takes 32 registers, and elements that need no converting.
+// The method needs 32 registers, and elements that need no converting.
 template <typename Words, typename T>
 inline constexpr bool kCanStack = kLanes == 16 && sizeof(T) * Words::kDepth == sizeof(float);
 
@@ -17,7 +17,7 @@ inline constexpr bool kCanStack = kLanes == 16 && sizeof(T) * Words::kDepth == s
 template <typename Words>
 inline constexpr int kStackedWords = 512 * Words::kDepth;
 template <typename Words>
-inline constexpr int kMostStackedRows = kPackedWords / kStackedWords<Words>;
+inline constexpr int kMostStackedRows = kPackedWords / kStackedWords<Words> / kLanes * kLanes;
 
 #ifdef __AVX512F__
 inline constexpr int kStackRows = 4;
@@ -46,9 +46,10 @@ template <typename Words, int kStacks, typename T>
                                        int rate, Vec* sums, int sums_stride, bool first) {
   constexpr int kVectorDepth = kLanes * Words::kDepth;
   Vec dots[kStackLines][4] = {};
-  const auto add = [&](const auto& line_at) MOE_INLINE_LAMBDA {
+  const auto add = [&](const auto& line_at, int depth_left) MOE_INLINE_LAMBDA {
     MOE_UNROLL
     for (int quarter = 0; quarter < 4; ++quarter, a += kStacks) {
+      if (quarter * kVectorDepth / 4 >= depth_left) break;
       MOE_UNROLL
       for (int line = 0; line < kStackLines; ++line) {
         if (line % 4 == quarter) prefetch_to_l2(lines[line], ahead);
@@ -67,8 +68,10 @@ template <typename Words, int kStacks, typename T>
   if (whole < depth) {
     for (int line = 0; line < kStackLines; ++line) ends[line] = Words::along(lines[line] + whole, depth - whole);
   }
-  for (int64_t at = 0; at < whole; at += kVectorDepth) add([&](int line) -> const void* { return lines[line] + at; });
-  if (whole < depth) add([&](int line) -> const void* { return ends + line; });
+  for (int64_t at = 0; at < whole; at += kVectorDepth) {
+    add([&](int line) -> const void* { return lines[line] + at; }, kWhole);
+  }
+  if (whole < depth) add([&](int line) -> const void* { return ends + line; }, depth - whole);
 
   MOE_UNROLL
   for (int line = 0; line < kStackLines; ++line, sums += sums_stride) {

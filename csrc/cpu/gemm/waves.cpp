@@ -2,13 +2,12 @@
 
 namespace moe::inline MOE_CPU {
 
-std::vector<Wave> cut_waves(const Groups& groups, Cuts cuts) {
-  constexpr int kWaveRows = 1024;  // for each thread
-  const int limit = kWaveRows * thread_count();
+std::vector<Wave> cut_waves(const Groups& groups, int64_t row_bytes, Cuts cuts) {
+  const int limit = std::clamp<int64_t>((8 << 20) / row_bytes, 288, 1024) * thread_count();
   std::vector<Wave> waves;
   for (int expert = 0; expert < groups.num_experts; ++expert) {
     const int64_t start = groups.offsets[expert], rows = groups.offsets[expert + 1] - start;
-    // Even parts are all so tall that they take the method of the whole, and so get its bits.
+    // Equal parts have half the limit or more, so they take the method of the whole, and get its bits.
     const int parts = cuts == Cuts::kAnywhere ? ceil_div(rows, limit) : rows > 0;
     for (int part = 0; part < parts; ++part) {
       const int64_t first = start + rows * part / parts;

@@ -1,6 +1,6 @@
-// The fused kernels take the rows in waves: runs of about a thousand rows a thread, which go through every step before
-// the next run starts. What lies between the steps is then small, and is paged in once at most. This
-// cuts the waves, and moves their rows from and to token order.
+// The fused kernels take the rows in waves: runs of up to a thousand rows a thread, and fewer if they are wide, which
+// go through every step before the next run starts. That bounds the memory between the steps, which is paged in once.
+// This cuts the waves, and moves their rows from and to token order.
 #pragma once
 
 #include <array>
@@ -28,7 +28,8 @@ struct Wave {
 
 enum class Cuts { kAnywhere, kBetweenExperts };
 
-std::vector<Wave> cut_waves(const Groups& groups, Cuts cuts);
+// `row_bytes` is what the steps keep of each row.
+std::vector<Wave> cut_waves(const Groups& groups, int64_t row_bytes, Cuts cuts);
 
 inline int64_t most_rows(const std::vector<Wave>& waves) {
   int rows = 0;
