@@ -132,9 +132,10 @@ def _observe(call: Call, contest: Contest, probes: dict[tuple, Tensor]) -> tuple
 
     torch.manual_seed(1)  # some routers draw noise
     outputs, gradients = step()
+    timed: Step = step if gradients else call  # with cold caches, each line of Python around a call shows in its time
     if isinstance(call, OtherForm):
         outputs, gradients = call.convert(*outputs), ()
-    return step, [tensor.detach() for tensor in (*outputs, *gradients)]
+    return timed, [tensor.detach() for tensor in (*outputs, *gradients)]
 
 
 def _compare(actual: list[Tensor], expected: list[Tensor], tolerance: float) -> None:

@@ -52,8 +52,8 @@ class Timer:
                 if samples[name] and math.isnan(samples[name][0]):
                     continue
                 if round_index < FEWEST_ROUNDS or spent[name] < seconds:
-                    start = time.perf_counter()
-                    samples[name].append(self.once(partial(_repeat, step, calls), cold=cold) / calls)
+                    turn, start = partial(_repeat, step, calls) if calls > 1 else step, time.perf_counter()
+                    samples[name].append(self.once(turn, cold=cold) / calls)
                     spent[name] += time.perf_counter() - start
         return samples
 
