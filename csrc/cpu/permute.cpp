@@ -10,16 +10,20 @@
 namespace moe {
 namespace {
 
-constexpr int64_t kLeastStreamedBytes = 4 << 20;  // past the cores' own caches, a plain store first fetches its line
+constexpr int64_t kLeastStreamedBytes = 2 << 20;  // past the cores' own caches, a plain store first fetches its line
 constexpr int kStepVectors = 4;
 constexpr int kStep = kStepVectors * kLanes;
 
 // How many outputs ahead to fetch, where each reads `bytes`.
 int64_t rows_ahead(int64_t bytes) { return 1 + 4096 / (bytes + kCacheLine); }
 
+bool is_worth_streaming(const void* out, int64_t rows, int64_t row_bytes) {
+  return rows * row_bytes >= kLeastStreamedBytes && (reinterpret_cast<uintptr_t>(out) | row_bytes) % kCacheLine == 0;
+}
+
 template <typename T>
 MOE_INLINE void prefetch_step(const T* from) {
-  for (size_t byte = 0; byte < kStep * sizeof(T); byte += kCacheLine) prefetch(from, byte);
+  for (size_t byte = 0; byte < kStep * sizeof(T); byte += kCacheLine) prefetch_to_l2(from, byte);
 }
 
 // Copies a row, and fetches one that will be copied soon.
@@ -28,7 +32,7 @@ MOE_INLINE void copy_row(const void* from_row, const void* next, int64_t bytes, 
   char* const to = static_cast<char*>(to_row);
   int64_t line = 0;
   for (; line + kCacheLine <= bytes; line += kCacheLine) {
-    prefetch(next, line);
+    prefetch_to_l2(next, line);
     for (int64_t at = line; at < line + kCacheLine; at += sizeof(Vec)) {
       float* const place = reinterpret_cast<float*>(to + at);
       streamed ? stream(place, load_bytes<Vec>(from + at)) : store(place, load_bytes<Vec>(from + at));
@@ -44,7 +48,7 @@ struct Term {
 };
 
 template <typename T>
-MOE_INLINE void sum_terms(std::span<const Term<T>> terms, int64_t width, T* to) {
+MOE_INLINE void sum_terms(std::span<const Term<T>> terms, int64_t width, T* to, bool streamed) {
   int64_t start = 0;
   for (; start + kStep <= width; start += kStep) {
     Vec sums[kStepVectors] = {};
@@ -52,7 +56,12 @@ MOE_INLINE void sum_terms(std::span<const Term<T>> terms, int64_t width, T* to) 
       prefetch_step(term.next + start);
       for (int i = 0; i < kStepVectors; ++i) sums[i] += term.weight * load(term.row + start + i * kLanes);
     }
-    for (int i = 0; i < kStepVectors; ++i) store(to + start + i * kLanes, sums[i]);
+    Vec rounded[kStep * sizeof(T) / sizeof(Vec)];
+    T* const place = streamed ? reinterpret_cast<T*>(rounded) : to + start;
+    for (int i = 0; i < kStepVectors; ++i) store(place + i * kLanes, sums[i]);
+    for (size_t i = 0; streamed && i < std::size(rounded); ++i) {
+      stream(reinterpret_cast<float*>(to + start) + i * kLanes, rounded[i]);
+    }
   }
   for (; start < width; start += kLanes) {
     Vec sum = {};
@@ -68,8 +77,7 @@ void permute(const PermuteParams& params) {
   const T* const x = static_cast<const T*>(params.x);
   const int64_t row_bytes = width * sizeof(T);
   const int64_t ahead = rows_ahead(row_bytes);
-  const bool streamed = map.num_rows * row_bytes >= kLeastStreamedBytes &&
-                        (reinterpret_cast<uintptr_t>(params.rows) | row_bytes) % kCacheLine == 0;
+  const bool streamed = is_worth_streaming(params.rows, map.num_rows, row_bytes);
   if (params.dots.data) fill_zeros(params.dots, num_slots);
 
   parallel_for(map.num_rows, grain(width), [&](int64_t begin, int64_t end) {
@@ -85,7 +93,7 @@ void permute(const PermuteParams& params) {
       const T* const next = in_range(next_slot, num_slots) ? x + next_slot / map.k * width : token;
       if (to && params.weights.data) {
         const Term<T> term{token, next, read(params.weights, slot)};
-        sum_terms<T>({&term, 1}, width, to);
+        sum_terms<T>({&term, 1}, width, to, streamed);
       } else if (to) {
         copy_row(token, next, row_bytes, to, streamed);
       }
@@ -103,6 +111,7 @@ void unpermute(const UnpermuteParams& params) {
   const int64_t width = params.width;
   const int64_t ahead = rows_ahead(width * map.k * sizeof(T));
   const T* const rows = static_cast<const T*>(params.rows);
+  const bool streamed = is_worth_streaming(params.y, map.num_tokens, width * sizeof(T));
 
   parallel_for(map.num_tokens, grain(width * map.k), [&](int64_t begin, int64_t end) {
     std::vector<Term<T>> terms(map.k);
@@ -115,8 +124,9 @@ void unpermute(const UnpermuteParams& params) {
         terms[count++] = {rows + row * width, rows + (in_range(next, map.num_rows) ? next : row) * width,
                           params.weights.data ? read(params.weights, slot) : 1};
       }
-      sum_terms<T>({terms.data(), count}, width, static_cast<T*>(params.y) + token * width);
+      sum_terms<T>({terms.data(), count}, width, static_cast<T*>(params.y) + token * width, streamed);
     }
+    finish_streaming();
   });
 }
 

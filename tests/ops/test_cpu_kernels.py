@@ -11,6 +11,7 @@ import torch
 
 import moe_kernels as mk
 from moe_kernels.reference import experts as reference
+from moe_kernels.reference.permute import unpermute
 from tests.ops.cases import experts_inputs, gemm_inputs, offsets_of, transposed
 from tests.ops.test_experts import check
 from tests.support import outputs_and_gradients
@@ -169,6 +170,16 @@ def test_permuting_more_than_the_caches_hold(width):
     plan = mk.make_plan(torch.randint(-1, 8, (2100, 4)), 8)
     expected = x[plan.slot_of_row // 4] * (plan.slot_of_row >= 0)[:, None]
     assert torch.equal(mk.permute(x, plan), expected)
+
+
+@pytest.mark.parametrize("width", [1056, 1030])
+def test_summing_more_than_the_caches_hold(dtype, width):
+    plan = mk.make_plan(torch.randint(-1, 8, (1100, 2)), 8)
+    case = {"rows": integers(2200, width, dtype=dtype), "weights": integers(1100, 2)}
+    probe, maps = integers(1100, width), {"row_of_slot": plan.row_of_slot, "slot_of_row": plan.slot_of_row}
+    actual, _ = outputs_and_gradients(partial(mk.unpermute, plan=plan), case, probe)
+    expected, _ = outputs_and_gradients(partial(unpermute, **maps), case, probe)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 def test_the_level_is_torchs_own():
