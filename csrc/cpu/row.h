@@ -112,7 +112,7 @@ class Row {
     for (int first = 0, count = experts_; first < count; first += kBlock) {
       Vec part = -lost;
       for (int i = first; i < std::min(first + kBlock, count); ++i) {
-        prefetch(logits, next_tokens + i * kLanes * size);
+        prefetch_to_l2(logits, next_tokens + i * kLanes * size);
         part += f(i);
       }
       const Vec next = total + part;
