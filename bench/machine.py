@@ -76,13 +76,15 @@ class Machine:
 
     def _gemm(self, dtype: torch.dtype) -> Probe:
         """The best rate of square products, grown until one takes 20 ms. A processor may do better in fp32."""
-        probes = []
+        steps: dict[str, Step] = {}
         for side in (256, 512, 1024, 2048, 4096, 8192):
             matrix = torch.randn(side, side, dtype=dtype, device=self.device)
-            probes.append(self._probe(partial(torch.mm, matrix, matrix.T), 2 * side**3))
-            if not probes[-1].seconds < 0.02:
+            step = steps[str(side)] = partial(torch.mm, matrix, matrix.T)
+            if not min(self.timer.once(step) for _ in range(3)) < 0.02:
                 break
-        own = replace(probes[-1], rate=max(probe.rate for probe in probes))
+        # The largest stands for the fastest, so a busy spell must touch both alike.
+        best = {int(side): min(times) for side, times in self.timer.in_turns(steps, 0.5, cold=False).items()}
+        own = Probe(step, best[side], max(2 * size**3 / seconds for size, seconds in best.items()))
         if self.timer.cuda or dtype == torch.float32:
             return own
         return max(own, self.gemm(torch.float32), key=lambda probe: probe.rate)
