@@ -9,7 +9,7 @@ from torch import Tensor
 
 from moe_kernels.build import usable_tiles
 from moe_kernels.fp8 import quantize_fp8
-from moe_kernels.reference import experts, permute, plan, route
+from moe_kernels.reference import experts, permute, plan, project, route
 
 TOKENS, WIDTH, EXPERT_WIDTH, EXPERTS, K, CAPACITY = 150, 144, 80, 6, 2, 40
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -98,6 +98,7 @@ def checks(device: str) -> Iterator[Check]:
         w_down = random(EXPERTS, WIDTH, EXPERT_WIDTH, scale=EXPERT_WIDTH**-0.5).to(dtype)
         b_up, b_down = random(*w_up.shape[:2]).to(dtype), random(*w_down.shape[:2]).to(dtype)
         layer = (x, weights, w_up, w_down, offsets, *rows, b_up, b_down)
+        yield Check(project.project, (x, w_up[0, :EXPERTS]), dtype=dtype)
         yield Check(permute.permute, (x, *rows), dtype=dtype)
         yield Check(permute.unpermute, (sorted_rows, *rows, weights), dtype=dtype)
         yield Check(permute.capacity_scatter, (x, *places), dtype=dtype)
