@@ -17,7 +17,7 @@ namespace {
 
 constexpr int kLeastBlasSide = 32;
 
-// The thresholds are where two choices were measured to be level.
+// The thresholds in rows were chosen by timing.
 template <typename Words, typename T>
 Recipe recipe_for(const Product& product, bool batch_invariant) {
   const Matrix& b = product.b;

@@ -1,6 +1,6 @@
 // Cuts a list of products into blocks, and hands them to threads.
 // Each thread has a queue: its own stretch of the list, whose rows it has mostly written itself and will read again.
-// Rows that pass between cores with no cache in common cost a tenth of the speed. A thread whose queue is empty takes
+// Rows that pass between cores with no cache in common are slow to read and write. A thread whose queue is empty takes
 // from the others, and blocks shrink towards the end of each, so that all finish together.
 #pragma once
 
