@@ -13,7 +13,6 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.compiler import is_compiling
 
 try:
     torch.ops.load_library(str(Path(__file__).parents[1] / "libmoe_kernels.so"))
@@ -58,9 +57,12 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
     """
 
     def publish(function: Function) -> Function:
-        def on_any_device(*args: Any, **kwargs: Any) -> Any:
+        def implementation(args: tuple, kwargs: dict[str, Any]) -> Callable[..., Any]:
             first = args[0] if args else next(value for value in kwargs.values() if isinstance(value, Tensor))
-            return (function if first.is_cpu or first.is_cuda or first.is_meta else reference)(*args, **kwargs)
+            return function if first.is_cuda or first.is_cpu or first.is_meta else reference
+
+        def on_any_device(*args: Any, **kwargs: Any) -> Any:
+            return implementation(args, kwargs)(*args, **kwargs)
 
         _library.define(name + torch.library.infer_schema(function, mutates_args=()))
         _library.impl(name, on_any_device, "CompositeImplicitAutograd")
@@ -68,9 +70,7 @@ def operator(name: str, reference: Callable[..., Any]) -> Callable[[Function], F
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling():
-                return published(*args, **kwargs)
-            return (function if args and (args[0].is_cpu or args[0].is_cuda) else on_any_device)(*args, **kwargs)
+            return (published if torch.compiler.is_compiling() else implementation(args, kwargs))(*args, **kwargs)
 
         return cast(Function, call)
 

@@ -53,12 +53,12 @@ def _unpermute_op(rows: Tensor, row_of_slot: Tensor, slot_of_row: Tensor, weight
 
 @operator("capacity_scatter", reference.capacity_scatter)
 def _scatter_op(x: Tensor, place_of_slot: Tensor, slot_of_place: Tensor) -> Tensor:
-    return (_Permute.apply if needs_grad(x) else _permute)(x, place_of_slot, slot_of_place)
+    return _permute_op(x, place_of_slot, slot_of_place)
 
 
 @operator("capacity_gather", reference.capacity_gather)
 def _gather_op(buf: Tensor, place_of_slot: Tensor, slot_of_place: Tensor, weights: Tensor | None = None) -> Tensor:
-    return (_Unpermute.apply if needs_grad(buf, weights) else _unpermute)(buf, place_of_slot, slot_of_place, weights)
+    return _unpermute_op(buf, place_of_slot, slot_of_place, weights)
 
 
 class _Permute(torch.autograd.Function):

@@ -160,10 +160,18 @@ def route(
     """
     normalize = normalize or ("none" if k == 1 else "before_drop")
 
+    def draw(columns: int | None) -> Tensor:
+        if logits.dim() == 2:
+            tokens, experts = logits.shape
+            at_most("route", "k", k, experts)
+            at_most("route", "expert_groups", expert_groups or 0, MAX_EXPERT_GROUPS)
+            check_slots("route", tokens, k, experts, capacity, capacity_group_size)
+        return torch.rand(logits[..., :columns].shape, dtype=torch.float32, device=logits.device)
+
     if noise is None and (keep_threshold or (priority == "random" and capacity is not None)):
-        noise = _draw(logits, k, k, expert_groups, capacity, capacity_group_size)
+        noise = draw(k)
     if gumbel is None and selection.startswith("gumbel"):
-        gumbel = -(-_draw(logits, None, k, expert_groups, capacity, capacity_group_size).log()).log()
+        gumbel = -(-draw(None).log()).log()
     arguments = (
         k, score, normalize, scale, bias, mask, capacity, priority, capacity_group_size, loss_group_size, choices,
         noise, logit_std, selection, gumbel, sinkhorn_iterations, expert_groups, groups_kept, group_top, top_p,
@@ -176,18 +184,6 @@ def route(
         normalize = "after_drop"
     kept = (score, normalize, scale, loss_group_size, logit_std, balance_coef, z_coef, entropy_coef)
     return list(_Route.apply(logits, mask, arguments, kept))
-
-
-def _draw(
-    logits: Tensor, columns: int | None, k: int, expert_groups: int | None, capacity: int | None, group_size: int | None
-) -> Tensor:
-    """Uniform draws for each token, once the limits are known to hold."""
-    if logits.dim() == 2:
-        tokens, experts = logits.shape
-        at_most("route", "k", k, experts)
-        at_most("route", "expert_groups", expert_groups or 0, MAX_EXPERT_GROUPS)
-        check_slots("route", tokens, k, experts, capacity, group_size)
-    return torch.rand(logits[..., :columns].shape, dtype=torch.float32, device=logits.device)
 
 
 class _Route(torch.autograd.Function):

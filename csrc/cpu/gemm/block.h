@@ -15,6 +15,7 @@ inline constexpr int kBlockRows = 288;
 inline constexpr int kBlockSums = kBlockRows * 256;  // these and a chunk of `a` stay in L2
 
 inline constexpr int kPackedWords = 96 << 10;
+static_assert(kBlockRows * kChunkWords <= kPackedWords);
 
 enum class Method { kStreamed, kStacked, kPacked };
 
@@ -90,11 +91,11 @@ MOE_INLINE void for_each_tile(int rows, const Body& body) {
 // Sums for kRows rows and one panel of columns, in registers.
 template <typename Words, int kRows>
 struct RegisterTile {
-  // Adds the products of one word of each row of `a` and one word of each column.
-  MOE_INLINE void add(const float* a, int a_stride, const Vec (&b)[kTileVectors]) {
+  // Adds the products of one word of each row of a chunk of `a` and one word of each column.
+  MOE_INLINE void add(const float* a, const Vec (&b)[kTileVectors]) {
     MOE_UNROLL
     for (int row = 0; row < kRows; ++row) {
-      const Vec word = Vec(BitsVec{} + load_bytes<uint32_t>(a + row * a_stride));
+      const Vec word = Vec(BitsVec{} + load_bytes<uint32_t>(a + row * kChunkWords));
       MOE_UNROLL
       for (int v = 0; v < kTileVectors; ++v) sums[row][v] = Words::multiply_add(word, b[v], sums[row][v]);
     }

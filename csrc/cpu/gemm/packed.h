@@ -47,7 +47,7 @@ template <typename Words, int kRows, bool kPacks, typename T>
     }
     MOE_UNROLL
     for (int v = 0; v < kTileVectors; ++v, panel += kLanes) kPacks ? store(panel, b[v]) : void(b[v] = load(panel));
-    tile.add(a++, kChunkWords, b);
+    tile.add(a++, b);
   };
   if (pass.out) {  // a shallow product is bound by writing, so fetch where the next panel goes
     MOE_UNROLL
